@@ -8,6 +8,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use reqwest::Url;
 
 use crate::api::MAX_BODY_BYTES;
+use crate::gpu_check::GpuCheckArgs;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -65,21 +66,6 @@ pub struct ChatArgs {
     /// Instructions to put before the conversation
     #[arg(long)]
     pub system_prompt: Option<String>,
-}
-
-#[derive(Args)]
-pub struct GpuCheckArgs {
-    /// Print the report as JSON
-    #[arg(long)]
-    pub json: bool,
-
-    /// Only check the results
-    #[arg(long)]
-    pub no_benchmarks: bool,
-
-    /// Time random weights in the shape of this folder's config.json [default: Llama-3.1-8B's]
-    #[arg(long, value_name = "FOLDER", conflicts_with = "no_benchmarks")]
-    pub model: Option<PathBuf>,
 }
 
 #[derive(Args, Clone)]

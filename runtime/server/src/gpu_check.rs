@@ -2,8 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::io::{Write, stdout};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use clap::Args;
 use indicatif::HumanBytes;
 use inferrum_cpu::{CpuDevice, Isa};
 use inferrum_cuda::benchmark::{self, Ceilings, Figures, Timing};
@@ -14,7 +16,20 @@ use inferrum_model::{Config, Device, Weights};
 use serde::Serialize;
 use tracing::{info, warn};
 
-use crate::cli::GpuCheckArgs;
+#[derive(Args)]
+pub struct GpuCheckArgs {
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Only check the results
+    #[arg(long)]
+    pub no_benchmarks: bool,
+
+    /// Time random weights in the shape of this folder's config.json [default: Llama-3.1-8B's]
+    #[arg(long, value_name = "FOLDER", conflicts_with = "no_benchmarks")]
+    pub model: Option<PathBuf>,
+}
 
 #[derive(Default, Serialize)]
 struct Report {
