@@ -1,11 +1,15 @@
 # Each target does its own set-up. docs/development.md describes them.
-.PHONY: build image image-cuda emulator demo test lint test-model test-unit test-emulator test-clients test-cluster bench
+.PHONY: build image image-cuda emulator demo test lint test-build test-model test-unit test-emulator test-clients test-cluster bench
 .NOTPARALLEL:
 
 TOOL := scripts/tool.sh
 SOURCES = git ls-files --cached --others --exclude-standard
 SHELL_SCRIPTS = $(shell $(SOURCES) -z | xargs -0 grep -lsE '^\#(!.*/(env )?(ba)?sh| shellcheck shell=.*)$$')
 PYTHON_SCRIPTS = $(shell $(SOURCES) '*.py')
+
+# The tests use one build throughout, and a model cache that nothing else writes to.
+test-%: export BINARIES := $(or $(CARGO_TARGET_DIR),target)/debug
+test-%: export HF_HUB_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/inferrum/hub
 
 build:
 	cargo build --release --locked
@@ -39,24 +43,29 @@ lint:
 	$(TOOL) mypy $(PYTHON_SCRIPTS)
 	$(TOOL) helm lint --strict charts/inferrum
 
-# The tests themselves stay offline. This builds what they build, so nothing is compiled twice.
-test-model:
+# Everything that the tests run is compiled here, once.
+test-build:
 	cargo test --locked --workspace --no-run
-	$${CARGO_TARGET_DIR:-target}/debug/inferrum download HuggingFaceTB/SmolLM2-135M-Instruct
-	$${CARGO_TARGET_DIR:-target}/debug/inferrum download ibm-granite/granite-3.1-1b-a400m-instruct
+
+# The tests themselves stay offline.
+test-model: test-build
+	$(BINARIES)/inferrum download HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BINARIES)/inferrum download ibm-granite/granite-3.1-1b-a400m-instruct
 
 test-emulator: emulator
 	runtime/cuda/emulator/test.sh
 
+# First what a plain `cargo test` runs, on a bare host, and then all that it leaves out.
 test-unit: test-model emulator
+	scripts/bare.sh cargo test --locked --offline --workspace
 	scripts/wheel.sh nvrtc
 	scripts/wheel.sh nvrtc-13
 	$(TOOL) weed version
 	runtime/text/tests/oracle/install.sh
-	cargo test --locked --workspace
+	cargo test --locked --workspace --tests -- --ignored
 
 test-clients: test-model
-	e2e/clients/test.sh $${CARGO_TARGET_DIR:-target}/debug/inferrum
+	e2e/clients/test.sh $(BINARIES)/inferrum
 
 test-cluster:
 	@if e2e/cluster/check.sh; then \

@@ -59,17 +59,22 @@ fn compile_all(test: &str, wheel: &str, libraries: &str, architectures: &str) {
     assert!(output.status.success(), "{output:?}");
     let folder = Path::new(str::from_utf8(&output.stdout).unwrap().trim()).join(libraries);
     let mut again = Command::new(env::current_exe().unwrap());
-    again.args([test, "--exact"]).env("LD_LIBRARY_PATH", folder).env(ARCHITECTURES, architectures);
+    again
+        .args([test, "--exact", "--ignored"])
+        .env("LD_LIBRARY_PATH", folder)
+        .env(ARCHITECTURES, architectures);
     let output = String::from_utf8(again.output().unwrap().stdout).unwrap();
     assert!(output.contains("ok. 1 passed"), "{output}");
 }
 
 #[test]
+#[ignore = "needs NVIDIA's NVRTC"]
 fn cuda_12() {
     compile_all("cuda_12", "nvrtc", "nvidia/cuda_nvrtc/lib", "80,89,90,100");
 }
 
 #[test]
+#[ignore = "needs NVIDIA's NVRTC"]
 fn cuda_13() {
     compile_all("cuda_13", "nvrtc-13", "nvidia/cu13/lib", "80,89,90,100");
 }

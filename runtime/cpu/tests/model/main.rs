@@ -1,5 +1,6 @@
 //! Whole models on every instruction set that this processor has, against the scalar oracle.
 
+mod determinism;
 mod oracle;
 mod synthetic;
 

@@ -3,11 +3,13 @@
 use serde_json::{Value, json};
 
 use crate::support::{
-    CHAT, COMPLETIONS, FAMILIES, Server, downloaded, on_both_back_ends, read_json, real_model,
+    BackEnd, CHAT, COMPLETIONS, FAMILIES, GRANITE, Server, downloaded, read_json, real_model,
     testdata, with,
 };
 
-const MAX_MEAN_ERROR_NATS: f64 = 0.02;
+const MAX_MEAN_ERROR_NATS: f64 = 0.003;
+/// A GPU rounds activations to bf16.
+const MAX_MEAN_PROMPT_ERROR_NATS_ON_A_GPU: f64 = 0.02;
 
 fn compare(server: &Server, reference: &str) {
     let mut errors = Vec::new();
@@ -48,6 +50,7 @@ fn compare(server: &Server, reference: &str) {
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn smollm2_answers_as_transformers_does() {
     compare(&Server::start(&real_model(), &[]), "smollm2-135m-instruct.json");
 }
@@ -69,33 +72,36 @@ fn every_family_answers_as_transformers_does_on_one_rank_and_on_three() {
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn granite_answers_as_transformers_does_on_one_two_and_three_ranks() {
-    let model = downloaded("ibm-granite/granite-3.1-1b-a400m-instruct");
+    let model = downloaded(GRANITE);
     for ranks in 1..=3 {
         let server = Server::start(&model, &[&format!("--attention-dp={ranks}")]);
         compare(&server, "granite-3.1-1b-a400m-instruct.json");
     }
 }
 
-#[test]
-fn a_prompts_own_logprobs_are_those_of_transformers_on_either_back_end() {
+on_both_back_ends!(a_prompts_own_logprobs_are_those_of_transformers);
+fn a_prompts_own_logprobs_are_those_of_transformers(back_end: BackEnd) {
     let reference = read_json(&testdata("families/qwen3/reference.json"));
-    on_both_back_ends(&testdata("families/qwen3"), &["--max-num-seqs=5"], |server| {
-        let mut errors = Vec::new();
-        for case in reference["cases"].as_array().unwrap() {
-            let [prompt, tokens] =
-                ["prompt_ids", "tokens"].map(|name| case[name].as_array().unwrap());
-            let request = json!({"prompt": ([&prompt[..], tokens].concat()), "echo": true, "logprobs": 0, "max_tokens": 0});
-            let reply = server.reply(COMPLETIONS, &request);
-            let got = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
-            assert_eq!(got.len(), prompt.len() + tokens.len());
-            let pairs = got[prompt.len()..].iter().zip(case["logprobs"].as_array().unwrap());
-            errors.extend(
-                pairs.map(|(got, wanted)| (got.as_f64().unwrap() - wanted.as_f64().unwrap()).abs()),
-            );
-        }
-        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
-        println!("{} tokens, mean error {mean:.5} nats", errors.len());
-        assert!(mean <= MAX_MEAN_ERROR_NATS);
-    });
+    let server = &back_end.start(&testdata("families/qwen3"), &["--max-num-seqs=5"]);
+    let mut errors = Vec::new();
+    for case in reference["cases"].as_array().unwrap() {
+        let [prompt, tokens] = ["prompt_ids", "tokens"].map(|name| case[name].as_array().unwrap());
+        let request = json!({"prompt": ([&prompt[..], tokens].concat()), "echo": true, "logprobs": 0, "max_tokens": 0});
+        let reply = server.reply(COMPLETIONS, &request);
+        let got = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
+        assert_eq!(got.len(), prompt.len() + tokens.len());
+        let pairs = got[prompt.len()..].iter().zip(case["logprobs"].as_array().unwrap());
+        errors.extend(
+            pairs.map(|(got, wanted)| (got.as_f64().unwrap() - wanted.as_f64().unwrap()).abs()),
+        );
+    }
+    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+    println!("{} tokens, mean error {mean:.5} nats", errors.len());
+    let bound = match back_end {
+        BackEnd::Cpu => MAX_MEAN_ERROR_NATS,
+        BackEnd::Emulator(_) => MAX_MEAN_PROMPT_ERROR_NATS_ON_A_GPU,
+    };
+    assert!(mean <= bound);
 }

@@ -177,6 +177,7 @@ fn the_server_says_what_it_is_and_what_it_serves() {
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn the_tokenizers_end_token_ends_a_reply_too() {
     let model = tempfile::tempdir().unwrap();
     let real = real_model();
@@ -224,6 +225,7 @@ fn a_field_that_promises_what_we_do_not_do_is_refused_unless_it_is_neutral() {
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn the_most_optional_properties_can_be_chosen_among_in_a_real_vocabulary() {
     let server = Server::start(&crate::support::real_model(), &[]);
     let properties: Value =

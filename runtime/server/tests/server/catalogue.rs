@@ -8,7 +8,9 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::support::{Emulator, Server, inferrum, mixture_of_experts, real_model, small_model};
+use crate::support::{
+    Emulator, SMOLLM2, Server, inferrum, mixture_of_experts, model_cache, real_model, small_model,
+};
 
 #[derive(Deserialize)]
 struct Family {
@@ -93,31 +95,42 @@ fn every_family_is_there_at_zero_while_the_model_loads() {
     assert_eq!((server.get("/health").0, server.perf_records().len()), (503, 0));
 }
 
-#[test]
-fn every_family_is_there_at_zero_on_every_device_and_in_every_mode() {
+fn check_in_every_mode(has_gpu: bool, start: impl Fn(&Path, &[&str]) -> Server) {
     let (dense, experts) = (small_model(), mixture_of_experts());
-    let emulator = Emulator::new().set("DEVICES", "2");
     for (model, ranks, flags) in [
         (&dense, 1, &["--max-num-batched-tokens=16"][..]),
         (&experts, 2, &["--attention-dp=2", "--enforce-eager", "--max-num-batched-tokens=16"]),
     ] {
-        let servers = [Server::start(model.path(), flags), emulator.start(model.path(), flags)];
-        for (server, has_gpu) in servers.into_iter().zip([false, true]) {
-            check_before_any_request(&server, ranks);
-            let memory = |kind| server.metric("nv_trt_llm_runtime_memory_metrics", &[kind]) > 1e6;
-            assert_eq!(["cpu", "gpu", "pinned"].map(memory), [true, has_gpu, has_gpu]);
-            let version = format!("version=\"{}\"", env!("CARGO_PKG_VERSION"));
-            assert_eq!(server.metric("inferrum_build_info", &[&version]), 1.0);
-            assert_eq!(server.metric("inferrum_model_info", &[]), 1.0);
-        }
+        let server = start(model.path(), flags);
+        check_before_any_request(&server, ranks);
+        let memory = |kind| server.metric("nv_trt_llm_runtime_memory_metrics", &[kind]) > 1e6;
+        assert_eq!(["cpu", "gpu", "pinned"].map(memory), [true, has_gpu, has_gpu]);
+        let version = format!("version=\"{}\"", env!("CARGO_PKG_VERSION"));
+        assert_eq!(server.metric("inferrum_build_info", &[&version]), 1.0);
+        assert_eq!(server.metric("inferrum_model_info", &[]), 1.0);
     }
 }
 
 #[test]
+fn every_family_is_there_at_zero_in_every_mode_on_the_cpu() {
+    check_in_every_mode(false, Server::start);
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn every_family_is_there_at_zero_in_every_mode_on_a_gpu() {
+    let emulator = Emulator::new().set("DEVICES", "2");
+    check_in_every_mode(true, |model, flags| emulator.start(model, flags));
+}
+
+#[test]
+#[ignore = "needs a downloaded model"]
 fn the_model_info_has_the_commit_of_a_model_from_the_hub() {
     let snapshot = real_model();
     let revision = format!("revision=\"{}\"", snapshot.file_name().unwrap().display());
-    let server = Server::start(Path::new("HuggingFaceTB/SmolLM2-135M-Instruct"), &[]);
+    let server =
+        Server::spawn(inferrum().args(["serve", SMOLLM2]).env("HF_HUB_CACHE", model_cache()));
+    server.wait_until_ready();
     assert_eq!(
         [&*revision, ""].map(|label| server.metric("inferrum_model_info", &[label])),
         [1.0; 2]

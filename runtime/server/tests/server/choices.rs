@@ -2,9 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{
-    CHAT, COMPLETIONS, POISON, Server, eventually, on_both_back_ends, small_model, with,
-};
+use crate::support::{BackEnd, CHAT, COMPLETIONS, POISON, Server, eventually, small_model, with};
 
 fn choices(server: &Server, request: &Value) -> Vec<Value> {
     server.reply(COMPLETIONS, request)["choices"].as_array().unwrap().clone()
@@ -24,45 +22,44 @@ fn each_choice_is_what_its_prompt_and_seed_give_alone() {
     assert_ne!(unseeded[0]["token_ids"], unseeded[1]["token_ids"]);
 }
 
-#[test]
-fn choices_share_their_prompt_and_count_as_one_http_request() {
-    on_both_back_ends(small_model().path(), &[], |server| {
-        let request = json!({
-            "messages": [{"role": "user", "content": "x".repeat(40)}], "n": 3, "max_tokens": 4,
-            "ignore_eos": true, "top_k": 100, "stream_options": {"include_usage": true},
-        });
-        let mut chunks: Vec<_> = server.stream(CHAT, &request).collect();
-        let usage = chunks.pop().unwrap()["usage"].take();
-        let prompt = usage["prompt_tokens"].as_f64().unwrap();
-        assert_eq!(usage["completion_tokens"], 12);
-        for index in 0..3 {
-            assert_eq!(chunks[index]["choices"][0]["index"], index);
-            let own = chunks
-                .iter()
-                .map(|chunk| &chunk["choices"][0])
-                .filter(|choice| choice["index"] == index);
-            let marks = own
-                .map(|choice| (choice["delta"]["role"].as_str(), choice["finish_reason"].as_str()));
-            assert!(marks.eq([
-                (Some("assistant"), None),
-                (None, None),
-                (None, None),
-                (None, None),
-                (None, Some("length"))
-            ]));
-        }
-        for (name, labels, wanted) in [
-            ("inferrum_requests_total", &["chat", "success"][..], 1.0),
-            ("inferrum_prompt_tokenizations_total", &[], 1.0),
-            ("vllm:request_success_total", &["length"], 3.0),
-            ("vllm:prompt_tokens_total", &[], 3.0 * prompt),
-            ("vllm:prefix_cache_hits_total", &[], 2.0 * ((prompt - 1.0) / 16.0).floor() * 16.0),
-            ("vllm:request_max_num_generation_tokens_sum", &[], 4.0),
-        ] {
-            assert_eq!(server.metric(name, labels), wanted, "{name}");
-        }
-        assert_eq!(server.perf_records().len(), 1);
+on_both_back_ends!(choices_share_their_prompt_and_count_as_one_http_request);
+fn choices_share_their_prompt_and_count_as_one_http_request(back_end: BackEnd) {
+    let server = &back_end.start(small_model().path(), &[]);
+    let request = json!({
+        "messages": [{"role": "user", "content": "x".repeat(40)}], "n": 3, "max_tokens": 4,
+        "ignore_eos": true, "top_k": 100, "stream_options": {"include_usage": true},
     });
+    let mut chunks: Vec<_> = server.stream(CHAT, &request).collect();
+    let usage = chunks.pop().unwrap()["usage"].take();
+    let prompt = usage["prompt_tokens"].as_f64().unwrap();
+    assert_eq!(usage["completion_tokens"], 12);
+    for index in 0..3 {
+        assert_eq!(chunks[index]["choices"][0]["index"], index);
+        let own = chunks
+            .iter()
+            .map(|chunk| &chunk["choices"][0])
+            .filter(|choice| choice["index"] == index);
+        let marks =
+            own.map(|choice| (choice["delta"]["role"].as_str(), choice["finish_reason"].as_str()));
+        assert!(marks.eq([
+            (Some("assistant"), None),
+            (None, None),
+            (None, None),
+            (None, None),
+            (None, Some("length"))
+        ]));
+    }
+    for (name, labels, wanted) in [
+        ("inferrum_requests_total", &["chat", "success"][..], 1.0),
+        ("inferrum_prompt_tokenizations_total", &[], 1.0),
+        ("vllm:request_success_total", &["length"], 3.0),
+        ("vllm:prompt_tokens_total", &[], 3.0 * prompt),
+        ("vllm:prefix_cache_hits_total", &[], 2.0 * ((prompt - 1.0) / 16.0).floor() * 16.0),
+        ("vllm:request_max_num_generation_tokens_sum", &[], 4.0),
+    ] {
+        assert_eq!(server.metric(name, labels), wanted, "{name}");
+    }
+    assert_eq!(server.perf_records().len(), 1);
 }
 
 #[test]

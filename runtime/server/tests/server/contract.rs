@@ -220,11 +220,13 @@ fn on_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn on_a_gpu() {
     Witness::new(Emulator::new().start(small_model().path(), &FLAGS)).walk();
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn when_the_device_fails() {
     let emulator = Emulator::new();
     let mut witness = Witness::new(emulator.start(small_model().path(), &FLAGS));

@@ -1,7 +1,4 @@
-//! What is particular to the hub. All that it shares with S3 is in the `fetch` tests.
-
-#[path = "../fetch/parts/hub.rs"]
-mod stand_in;
+//! Serving a model from the hub. The downloads themselves are tested in `inferrum-fetch`.
 
 use std::fs;
 use std::process::Command;
@@ -9,8 +6,10 @@ use std::process::Command;
 use serde_json::json;
 use tempfile::TempDir;
 
-use self::stand_in::{Hub, folder, says};
-use crate::support::{COMPLETIONS, Server, copy_of_tiny_model, inferrum, testdata};
+use crate::support::{
+    COMPLETIONS, Hub, Server, copy_of_tiny_model, edit_json, inferrum, printed_folder, testdata,
+    with_mounts,
+};
 
 struct User {
     hub: Hub,
@@ -28,45 +27,40 @@ impl User {
     fn inferrum(&self, args: [&str; 2]) -> Command {
         let mut command = inferrum();
         command.env_clear().env("HF_ENDPOINT", format!("http://127.0.0.1:{}", self.hub.port));
-        command.env("HF_HOME", self.home.path()).args(args);
+        command.env("HF_HOME", self.home.path()).env("INFERRUM_DEVICE", "cpu").args(args);
         command
-    }
-
-    fn download(&self, model: &str) -> Command {
-        self.inferrum(["download", model])
     }
 }
 
+/// Checks that a download fails, names the cause, and leaves `reason` for the operator.
+#[track_caller]
+fn says(download: &mut Command, reason: &str, cause: &str) {
+    let message = tempfile::NamedTempFile::new().unwrap();
+    let output = download.env("INFERRUM_TERMINATION_LOG", message.path()).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{log}");
+    let line = log.lines().last().unwrap();
+    assert!(line.starts_with("error: ") && line.contains(cause), "{log} does not say {cause}");
+    let message = fs::read_to_string(message).unwrap();
+    assert!(message.starts_with(&format!("{reason}: ")), "{message} is not {reason}");
+}
+
 #[test]
-fn a_model_is_downloaded_once_into_the_standard_cache() {
+fn a_model_is_served_at_its_commit_and_from_the_cache_once_the_hub_is_gone() {
     let user = User::new();
-    let server = Server::spawn(&mut user.inferrum(["serve", "hf://org/tiny@refs/pr/1"]));
-    server.wait_until_ready();
-    assert_eq!(server.post(COMPLETIONS, &json!({"prompt": "Hi"})).0, 200);
     let revision = format!("revision=\"{}\"", user.commit);
-    assert_eq!(server.metric("inferrum_model_info", &[&revision]), 1.0);
-    assert_eq!(
-        user.hub.take_fetched().len(),
-        fs::read_dir(testdata("tiny-llama")).unwrap().count()
-    );
+    let serves = |command: &mut Command| {
+        let server = Server::spawn(command);
+        server.wait_until_ready();
+        assert_eq!(server.post(COMPLETIONS, &json!({"prompt": "Hi"})).0, 200);
+        assert_eq!(server.metric("inferrum_model_info", &[&revision]), 1.0);
+    };
+    let serve = || user.inferrum(["serve", "hf://org/tiny@refs/pr/1"]);
+    serves(&mut serve());
+    serves(serve().env("HF_ENDPOINT", "http://127.0.0.1:1"));
 
-    let model = user.home.path().join("hub/models--org--tiny");
-    let snapshot = model.join("snapshots").join(&user.commit);
-    assert_eq!(fs::read_to_string(model.join("refs/refs/pr/1")).unwrap(), user.commit);
-    assert!(fs::read_link(snapshot.join("config.json")).unwrap().starts_with("../../blobs"));
-    assert_eq!(folder(&mut user.download("org/tiny")), snapshot);
-    assert_eq!(user.hub.take_fetched(), [""; 0]);
-
-    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut unanswered = user.download("org/tiny");
-    unanswered.env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
-    assert_eq!(folder(unanswered.env("HF_HUB_ETAG_TIMEOUT", "1")), snapshot, "with the hub silent");
-
-    user.hub.publish(&testdata("tiny-llama"));
-    assert_eq!(folder(user.download("org/tiny").env("HF_HUB_OFFLINE", "1")), snapshot);
-    let pinned = format!("org/tiny@{}", user.commit);
-    assert_eq!(folder(&mut user.download(&pinned)), snapshot);
-    assert_eq!(folder(user.download(&pinned).env("HF_HUB_OFFLINE", "1")), snapshot);
+    let snapshot = user.home.path().join("hub/models--org--tiny/snapshots").join(&user.commit);
+    assert_eq!(printed_folder(&mut user.inferrum(["download", "org/tiny"])), snapshot);
 }
 
 #[test]
@@ -81,102 +75,30 @@ fn probes_and_metrics_answer_during_a_download() {
 }
 
 #[test]
-fn what_the_hub_refuses_is_explained() {
+fn each_kind_of_failed_download_has_its_reason() {
     let user = User::new();
-    let download = |model| user.download(model);
+    let download = |model| user.inferrum(["download", model]);
     says(&mut download("org/tiny@v2"), "ModelNotFound", "no such revision");
-    says(download("org/tiny").env("HF_HUB_OFFLINE", "1"), "ModelNotFound", "HF_HUB_OFFLINE is set");
+    says(&mut download("org/gated"), "ModelAccessDenied", "it is gated");
     says(
-        download("org/tiny").env("HF_ENDPOINT", "hub"),
-        "InvalidArguments",
-        "HF_ENDPOINT is no http",
-    );
-    let unknown = "it does not exist, or it is private or gated and HF_TOKEN";
-    says(&mut download("org/unknown"), "ModelAccessDenied", &format!("{unknown} is not set"));
-    says(
-        download("org/unknown").env("HF_TOKEN", "secret"),
-        "ModelNotFound",
-        &format!("{unknown} gives no access"),
-    );
-    says(
-        download("org/gated").env("HF_TOKEN", ""),
+        download("org/tiny").env("HF_HOME", "/dev/null"),
         "ModelAccessDenied",
-        "it is gated, and HF_TOKEN is not set",
+        "cannot use the cache",
     );
-    says(
-        download("org/gated").env("HF_TOKEN", "wrong"),
-        "ModelAccessDenied",
-        "it is gated, and HF_TOKEN gives no access",
-    );
-    says(
-        download("org/gated").env("HF_TOKEN", "a\nb"),
-        "InvalidArguments",
-        "HF_TOKEN has invalid characters",
-    );
+    says(download("org/tiny").env("HF_ENDPOINT", "hub"), "InvalidArguments", "HF_ENDPOINT");
+    says(&mut download("org/blocked"), "DownloadFailed", "13 bytes arrived");
+
+    let foreign = copy_of_tiny_model();
+    edit_json(&foreign.path().join("config.json"), json!({"architectures": ["GPT2LMHeadModel"]}));
+    user.hub.publish(foreign.path());
+    says(&mut download("org/tiny"), "UnsupportedModel", "GPT2LMHeadModel is not supported");
 }
 
 #[test]
-fn the_token_goes_to_the_hub_and_not_to_its_cdn() {
+#[ignore = "needs user namespaces"]
+fn a_full_disk_has_its_reason() {
     let user = User::new();
-    folder(user.download("org/gated").env("HF_TOKEN", "secret\n"));
-    fs::write(user.home.path().join("token"), "secret\n").unwrap();
-    folder(&mut user.download("org/gated"));
-}
-
-#[test]
-fn a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched() {
-    let (user, model) = (User::new(), copy_of_tiny_model());
-    let refused = |reason, cause| {
-        user.hub.publish(model.path());
-        says(&mut user.download("org/tiny"), reason, cause);
-        assert!(!user.hub.take_fetched().iter().any(|name| name.ends_with(".safetensors")));
-    };
-    for name in
-        ["model-00002-of-00002.safetensors", "model.safetensors.index.json", "tokenizer.json"]
-    {
-        fs::remove_file(model.path().join(name)).unwrap();
-        refused("ModelNotFound", name);
-    }
-    fs::write(model.path().join("config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
-    refused("UnsupportedModel", "gpt2 is not supported");
-}
-
-#[test]
-fn a_hub_that_is_busy_or_has_renamed_the_model_still_delivers() {
-    let user = User::new();
-    let output = user.download("org/busy").output().unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{log}");
-    assert!(log.contains("429 Too Many Requests; trying again in 1s"), "{log}");
-    assert!(log.contains("502 Bad Gateway; trying again"), "{log}");
-    folder(&mut user.download("org/renamed"));
-}
-
-#[test]
-fn a_hub_that_stays_silent_is_given_up() {
-    let user = User::new();
-    says(
-        user.download("org/silent").env("HF_HUB_ETAG_TIMEOUT", "1"),
-        "DownloadFailed",
-        "sent nothing for 1 s",
-    );
-}
-
-#[test]
-fn an_error_page_or_damaged_weights_are_not_kept() {
-    let user = User::new();
-    for (model, cause) in [
-        ("blocked", "tokenizer.json: 13 bytes arrived, not"),
-        ("corrupt", ".safetensors: it arrived with the SHA-256"),
-    ] {
-        says(&mut user.download(&format!("org/{model}")), "DownloadFailed", cause);
-        let blobs = user.home.path().join(format!("hub/models--org--{model}/blobs"));
-        let whole = fs::read_dir(blobs).unwrap().map(|entry| entry.unwrap().path());
-        let whole: Vec<_> = whole.filter(|path| path.extension().is_none()).collect();
-        let originals = fs::read_dir(testdata("tiny-llama")).unwrap();
-        let originals: Vec<_> =
-            originals.map(|entry| fs::read(entry.unwrap().path()).unwrap()).collect();
-        assert!(!whole.is_empty());
-        assert!(whole.iter().all(|path| originals.contains(&fs::read(path).unwrap())), "{model}");
-    }
+    let mounts = format!("mount -t tmpfs -o size=8k tmpfs {}", user.home.path().display());
+    let mut download = with_mounts(&mounts, &user.inferrum(["download", "org/tiny"]));
+    says(&mut download, "DiskFull", "the disk is full");
 }

@@ -1,5 +1,23 @@
 //! The `inferrum` binary, used as its users do.
 
+/// Makes two tests of a function that takes a `BackEnd`.
+macro_rules! on_both_back_ends {
+    ($test:ident) => {
+        mod $test {
+            #[test]
+            fn cpu() {
+                super::$test(crate::support::BackEnd::Cpu);
+            }
+
+            #[test]
+            #[ignore = "needs the CUDA emulator"]
+            fn emulator() {
+                super::$test(crate::support::BackEnd::Emulator(crate::support::Emulator::new()));
+            }
+        }
+    };
+}
+
 mod accuracy;
 mod api;
 mod catalogue;
@@ -7,7 +25,6 @@ mod choices;
 mod connections;
 mod contract;
 mod cuda;
-mod determinism;
 mod hub;
 mod iterations;
 mod key;
@@ -24,3 +41,4 @@ mod terminal;
 mod termination;
 mod tokenize;
 mod tools;
+mod volume;

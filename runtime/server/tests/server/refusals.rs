@@ -152,6 +152,7 @@ fn a_model_without_a_chat_template_serves_completions_only() {
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn a_long_text_is_judged_by_its_tokens_and_not_by_its_bytes() {
     let server = Server::start(&real_model(), &["--max-model-len=64"]);
     let post =

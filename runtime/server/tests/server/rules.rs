@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, Server, on_both_back_ends, scripted_model, with};
+use crate::support::{BackEnd, COMPLETIONS, Server, scripted_model, with};
 
 /// Left alone it says `<a>` for ever, with a logit of 8.7, and every other token has 0.
 fn stuck_model() -> tempfile::TempDir {
@@ -15,38 +15,33 @@ fn text(server: &Server, changes: Value) -> String {
     server.reply(COMPLETIONS, &request)["choices"][0]["text"].as_str().unwrap().replace("<a>", "a")
 }
 
-#[test]
-fn each_rule_moves_the_logits_by_what_it_says() {
-    on_both_back_ends(stuck_model().path(), &[], |server| {
-        for (changes, wanted) in [
-            (json!({}), "aaaaaaaa"),
-            (json!({"logit_bias": {"0": 9}}), "!!!!!!!!"),
-            (json!({"logit_bias": {"0": 7.5}, "presence_penalty": 1}), "aaaaaaaa"),
-            (json!({"logit_bias": {"0": 7.5}, "presence_penalty": 2}), "a!aaaaaa"),
-            (json!({"logit_bias": {"0": 5}, "frequency_penalty": 1}), "aaaa!a!a"),
-            (json!({"logit_bias": {"0": 5, "1": 6}, "repetition_penalty": 2}), "a\"!aaaaa"),
-            (
-                json!({"logit_bias": {"0": 5, "1": 6}, "repetition_penalty": 2, "prompt": "\""}),
-                "a!aaaaaa",
-            ),
-            (json!({"logit_bias": {"0": 9}, "stop_token_ids": [0, 0, 9999]}), ""),
-            (
-                json!({"logit_bias": {"0": 9}, "stop_token_ids": [0, 0, 9999], "min_tokens": 3}),
-                "aaa",
-            ),
-            (json!({"stop": "<a>", "min_tokens": 2}), "aa"),
-        ] {
-            assert_eq!(text(server, changes.clone()), wanted, "{changes}");
-        }
-        let request =
-            json!({"prompt": "x", "max_tokens": 1, "logprobs": 20, "logit_bias": {"0": 100}});
-        let logprob =
-            &server.reply(COMPLETIONS, &request)["choices"][0]["logprobs"]["token_logprobs"][0];
-        assert!(
-            (logprob.as_f64().unwrap() + 8.77).abs() < 0.05,
-            "it is not the model's own: {logprob}"
-        );
-    });
+on_both_back_ends!(each_rule_moves_the_logits_by_what_it_says);
+fn each_rule_moves_the_logits_by_what_it_says(back_end: BackEnd) {
+    let server = &back_end.start(stuck_model().path(), &[]);
+    for (changes, wanted) in [
+        (json!({}), "aaaaaaaa"),
+        (json!({"logit_bias": {"0": 9}}), "!!!!!!!!"),
+        (json!({"logit_bias": {"0": 7.5}, "presence_penalty": 1}), "aaaaaaaa"),
+        (json!({"logit_bias": {"0": 7.5}, "presence_penalty": 2}), "a!aaaaaa"),
+        (json!({"logit_bias": {"0": 5}, "frequency_penalty": 1}), "aaaa!a!a"),
+        (json!({"logit_bias": {"0": 5, "1": 6}, "repetition_penalty": 2}), "a\"!aaaaa"),
+        (
+            json!({"logit_bias": {"0": 5, "1": 6}, "repetition_penalty": 2, "prompt": "\""}),
+            "a!aaaaaa",
+        ),
+        (json!({"logit_bias": {"0": 9}, "stop_token_ids": [0, 0, 9999]}), ""),
+        (json!({"logit_bias": {"0": 9}, "stop_token_ids": [0, 0, 9999], "min_tokens": 3}), "aaa"),
+        (json!({"stop": "<a>", "min_tokens": 2}), "aa"),
+    ] {
+        assert_eq!(text(server, changes.clone()), wanted, "{changes}");
+    }
+    let request = json!({"prompt": "x", "max_tokens": 1, "logprobs": 20, "logit_bias": {"0": 100}});
+    let logprob =
+        &server.reply(COMPLETIONS, &request)["choices"][0]["logprobs"]["token_logprobs"][0];
+    assert!(
+        (logprob.as_f64().unwrap() + 8.77).abs() < 0.05,
+        "it is not the model's own: {logprob}"
+    );
 }
 
 #[test]

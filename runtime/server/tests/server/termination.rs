@@ -20,36 +20,34 @@ fn serve(model: &Path, flags: &[&str]) -> Command {
     command
 }
 
+#[track_caller]
+fn leaves(command: &mut Command, reason: &str) {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let printed = failure(command.env("INFERRUM_TERMINATION_LOG", log.path()));
+    assert_eq!(fs::read_to_string(&log).unwrap(), printed.replacen("error", reason, 1) + "\n");
+}
+
 #[test]
 fn a_failure_to_start_leaves_its_reason_and_its_message() {
-    let (tiny, small, experts) = (testdata("tiny-llama"), small_model(), mixture_of_experts());
+    let (tiny, experts) = (testdata("tiny-llama"), mixture_of_experts());
     let (empty, foreign, cut) =
         (tempfile::tempdir().unwrap(), copy_of_tiny_model(), copy_of_tiny_model());
     edit_json(&foreign.path().join("config.json"), json!({"architectures": ["GPT2LMHeadModel"]}));
     fs::write(cut.path().join("model-00001-of-00002.safetensors"), "cut").unwrap();
-    let (gpu, no_gpu) = (Emulator::new(), Emulator::new().set("DEVICES", "0"));
-    let mut huge_cache_on_gpu = gpu.serve(small.path());
-    huge_cache_on_gpu.args(["--kv-cache-memory-bytes=1000TiB", "--max-num-batched-tokens=8"]);
-
-    let log = tempfile::NamedTempFile::new().unwrap();
     for (mut command, reason) in [
         (serve(Path::new("/no/such/folder"), &[]), "ModelNotFound"),
         (serve(empty.path(), &[]), "ModelNotFound"),
         (serve(foreign.path(), &[]), "UnsupportedModel"),
         (serve(cut.path(), &[]), "UnsupportedModel"),
-        (gpu.serve(&tiny), "UnsupportedModel"),
         (serve(&tiny, &["--kv-cache-memory-bytes=1000TiB"]), "OutOfMemory"),
         (serve(&tiny, &["--kv-cache-memory-bytes=4Ki", "--max-model-len=17"]), "OutOfMemory"),
-        (huge_cache_on_gpu, "OutOfMemory"),
-        (no_gpu.serve(small.path()), "DeviceUnavailable"),
         (serve(&tiny, &["--max-model-len=1000000"]), "InvalidArguments"),
         (serve(experts.path(), &["--attention-dp=8"]), "InvalidArguments"),
     ] {
-        let printed = failure(command.env("INFERRUM_TERMINATION_LOG", log.path()));
-        let wanted = printed.replacen("error", reason, 1) + "\n";
-        assert_eq!(fs::read_to_string(&log).unwrap(), wanted);
+        leaves(&mut command, reason);
     }
 
+    let log = tempfile::NamedTempFile::new().unwrap();
     let mut mistyped = serve(&tiny, &["--no-such-flag"]);
     let output = mistyped.env("INFERRUM_TERMINATION_LOG", log.path()).output().unwrap();
     assert_eq!(output.status.code(), Some(2));
@@ -58,6 +56,16 @@ fn a_failure_to_start_leaves_its_reason_and_its_message() {
 
     let unwritable = failure(&mut serve(empty.path(), &["--termination-log=/no/such/file"]));
     assert_eq!(unwritable, failure(&mut serve(empty.path(), &[])));
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_failure_to_start_on_a_gpu_leaves_its_reason_and_its_message() {
+    let (gpu, model) = (Emulator::new(), small_model());
+    leaves(&mut gpu.serve(&testdata("tiny-llama")), "UnsupportedModel");
+    let huge_cache = ["--kv-cache-memory-bytes=1000TiB", "--max-num-batched-tokens=8"];
+    leaves(gpu.serve(model.path()).args(huge_cache), "OutOfMemory");
+    leaves(&mut gpu.set("DEVICES", "0").serve(model.path()), "DeviceUnavailable");
 }
 
 #[test]
@@ -90,15 +98,20 @@ fn a_hubs_refusal_is_told_apart_from_its_being_down() {
 }
 
 #[test]
-fn a_device_that_fails_later_does_too_and_a_clean_exit_does_not() {
-    let (emulator, model, log) =
-        (Emulator::new(), small_model(), tempfile::NamedTempFile::new().unwrap());
-    let flags =
-        ["--max-num-batched-tokens=8", &format!("--termination-log={}", log.path().display())];
-    let mut server = Server::tiny(&flags);
+fn a_clean_exit_leaves_nothing() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut server = Server::tiny(&[&format!("--termination-log={}", log.path().display())]);
     server.terminate();
     assert!(server.exit_status().success() && fs::read(&log).unwrap().is_empty());
+}
 
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_device_that_fails_while_serving_leaves_its_reason() {
+    let (emulator, model) = (Emulator::new(), small_model());
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let flags =
+        ["--max-num-batched-tokens=8", &format!("--termination-log={}", log.path().display())];
     let mut server = emulator.start(model.path(), &flags);
     emulator.break_with("error");
     assert_eq!(server.post(COMPLETIONS, &Server::endless()).0, 500);

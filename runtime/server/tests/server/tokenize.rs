@@ -44,6 +44,7 @@ fn they_give_the_tokens_that_a_request_would_have_and_the_text_back() {
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn a_huge_text_holds_up_neither_probes_nor_other_requests() {
     let (server, is_done) = (Server::start(&real_model(), &[]), AtomicBool::new(false));
     let huge = json!({"prompt": "international ".repeat(15_000)}).to_string();

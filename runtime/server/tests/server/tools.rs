@@ -5,8 +5,7 @@ use std::thread;
 use serde_json::{Value, json};
 
 use crate::support::{
-    CHAT, COMPLETIONS, Server, mixture_of_experts, on_both_back_ends, scripted_model, small_model,
-    with,
+    BackEnd, CHAT, COMPLETIONS, Server, mixture_of_experts, scripted_model, small_model, with,
 };
 
 fn question() -> Value {
@@ -83,33 +82,36 @@ const ANALYSIS: [&str; 8] = [
     "<|channel|>",
 ];
 
-#[test]
-fn harmony_goes_on_past_the_end_of_its_analysis_and_is_counted_like_any_other_reply() {
+on_both_back_ends!(
+    harmony_goes_on_past_the_end_of_its_analysis_and_is_counted_like_any_other_reply
+);
+fn harmony_goes_on_past_the_end_of_its_analysis_and_is_counted_like_any_other_reply(
+    back_end: BackEnd,
+) {
     let script =
         [&ANALYSIS[..], &["final", "<|message|>", "Hello", " there", "<|return|>"]].concat();
-    on_both_back_ends(scripted_model("harmony", &script).path(), &[], |server| {
-        let request = with(&question(), json!({"tools": null}));
-        let wanted = assistant("Hm.", json!({"content": "Hello there"}));
-        assert_eq!(answer(server, &request), (wanted, json!("stop")));
-        for (name, labels, wanted) in [
-            ("inferrum_prompt_tokenizations_total", &[][..], 2),
-            ("inferrum_requests_total", &["chat", "success"], 2),
-            ("vllm:request_success_total", &["stop"], 2),
-            ("vllm:time_to_first_token_seconds_count", &[], 2),
-            ("vllm:generation_tokens_total", &[], 2 * script.len()),
-        ] {
-            assert_eq!(server.metric(name, labels), wanted as f64, "{name}");
-        }
-        let records = server.perf_records();
-        let is_timed =
-            |record: &Value| record["perf_metrics"]["timing_metrics"]["last_token_time"].is_f64();
-        assert!(records.len() == 2 && records.iter().all(is_timed));
+    let server = &back_end.start(scripted_model("harmony", &script).path(), &[]);
+    let request = with(&question(), json!({"tools": null}));
+    let wanted = assistant("Hm.", json!({"content": "Hello there"}));
+    assert_eq!(answer(server, &request), (wanted, json!("stop")));
+    for (name, labels, wanted) in [
+        ("inferrum_prompt_tokenizations_total", &[][..], 2),
+        ("inferrum_requests_total", &["chat", "success"], 2),
+        ("vllm:request_success_total", &["stop"], 2),
+        ("vllm:time_to_first_token_seconds_count", &[], 2),
+        ("vllm:generation_tokens_total", &[], 2 * script.len()),
+    ] {
+        assert_eq!(server.metric(name, labels), wanted as f64, "{name}");
+    }
+    let records = server.perf_records();
+    let is_timed =
+        |record: &Value| record["perf_metrics"]["timing_metrics"]["last_token_time"].is_f64();
+    assert!(records.len() == 2 && records.iter().all(is_timed));
 
-        let effort = json!({"reasoning_effort": "high", "return_token_ids": true, "max_tokens": 1});
-        let tokens = server.reply(CHAT, &with(&request, effort))["prompt_token_ids"].take();
-        let prompt = server.reply("/detokenize", &json!({"tokens": tokens}));
-        assert!(prompt["prompt"].as_str().unwrap().contains("Reasoning: high"), "{prompt}");
-    });
+    let effort = json!({"reasoning_effort": "high", "return_token_ids": true, "max_tokens": 1});
+    let tokens = server.reply(CHAT, &with(&request, effort))["prompt_token_ids"].take();
+    let prompt = server.reply("/detokenize", &json!({"tokens": tokens}));
+    assert!(prompt["prompt"].as_str().unwrap().contains("Reasoning: high"), "{prompt}");
 }
 
 #[test]
@@ -212,18 +214,17 @@ fn check_structured(reply: &Value) {
     assert!(codes.len() == 3 && codes[0] != codes[1] && codes[1] != codes[2], "{codes:?}");
 }
 
-#[test]
-fn random_weights_keep_to_a_schema_beside_a_free_request() {
-    on_both_back_ends(small_model().path(), &[], |server| {
-        check_structured(&server.reply(CHAT, &structured(1)));
-        let _free = server.send_and_hold(COMPLETIONS, &Server::endless());
-        server.wait_for_requests(1, 0);
-        check_structured(&server.reply(COMPLETIONS, &structured(2)));
-        for (field, value) in [("min_tokens", json!(1)), ("ignore_eos", json!(true))] {
-            let (status, reply) = server.post(CHAT, &with(&structured(1), json!({field: value})));
-            assert_eq!((status, &reply["error"]["param"]), (400, &json!(field)));
-        }
-    });
+on_both_back_ends!(random_weights_keep_to_a_schema_beside_a_free_request);
+fn random_weights_keep_to_a_schema_beside_a_free_request(back_end: BackEnd) {
+    let server = &back_end.start(small_model().path(), &[]);
+    check_structured(&server.reply(CHAT, &structured(1)));
+    let _free = server.send_and_hold(COMPLETIONS, &Server::endless());
+    server.wait_for_requests(1, 0);
+    check_structured(&server.reply(COMPLETIONS, &structured(2)));
+    for (field, value) in [("min_tokens", json!(1)), ("ignore_eos", json!(true))] {
+        let (status, reply) = server.post(CHAT, &with(&structured(1), json!({field: value})));
+        assert_eq!((status, &reply["error"]["param"]), (400, &json!(field)));
+    }
 }
 
 #[test]

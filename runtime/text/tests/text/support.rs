@@ -1,8 +1,9 @@
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use inferrum_engine::{Finish, TokenId};
+pub use inferrum_testing::{read_json, testdata, with};
 use inferrum_text::{
     Chat, Prepared, ReplyDelta, ReplyParser, RequestError, Tokenizer, TokenizerSettings,
 };
@@ -12,20 +13,6 @@ use serde_json::{Value, json};
 pub const FORMATS: [&str; 6] =
     ["hermes", "llama3", "mistral", "mistral-named", "granite", "harmony"];
 pub const MAX_LEN: usize = 100_000;
-
-pub fn testdata(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata").join(name)
-}
-
-pub fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
-pub fn with(object: &Value, changes: Value) -> Value {
-    let mut object = object.as_object().unwrap().clone();
-    object.extend(changes.as_object().unwrap().clone());
-    object.into()
-}
 
 pub fn tool(name: &str, parameters: Value) -> Value {
     json!({"type": "function", "function": {"name": name, "parameters": parameters}})

@@ -78,6 +78,7 @@ fn compare(server: &Server, model: &Path, name: &str) {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn smollm2_is_as_close_to_transformers_as_bf16_allows() {
     let (emulator, model) = (Emulator::new(), real_model());
     let server = emulator.start(&model, &["--max-num-batched-tokens=256", "--max-num-seqs=8"]);
@@ -85,6 +86,7 @@ fn smollm2_is_as_close_to_transformers_as_bf16_allows() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn every_family_is_too_on_one_gpu_and_on_three() {
     for family in FAMILIES {
         let (emulator, model) =
@@ -97,6 +99,7 @@ fn every_family_is_too_on_one_gpu_and_on_three() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn chunked_shared_and_preempted_requests_get_what_the_cpu_gives_each_alone() {
     let (emulator, model) = (Emulator::new(), small_model());
     let flags = ["--max-num-batched-tokens=40", "--kv-cache-memory-bytes=512KiB"];
@@ -128,6 +131,7 @@ fn chunked_shared_and_preempted_requests_get_what_the_cpu_gives_each_alone() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn neither_graphs_nor_the_checkpoints_data_type_change_a_seeded_answer() {
     let options = json!({"temperature": 0.9, "top_k": 60, "top_p": 0.9, "min_p": 0.05, "seed": 5});
     let request = with(&greedy(&prompt(1, 150), 40, 3), options);

@@ -35,6 +35,7 @@ proptest! {
     })]
 
     #[test]
+    #[ignore = "needs the CUDA emulator"]
     fn every_rank_has_the_same_at_capture_and_in_every_step(
         ranks in 2..=5_usize,
         budget in 1..50_usize,

@@ -11,6 +11,7 @@ fn endless() -> Value {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn an_error_or_a_hang_ends_and_counts_every_request_and_fails_the_probes() {
     let model = small_model();
     for (fault, words) in [("error", "CUDA_ERROR_ILLEGAL_ADDRESS"), ("hang", "--step-timeout")] {
@@ -41,6 +42,7 @@ fn an_error_or_a_hang_ends_and_counts_every_request_and_fails_the_probes() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_nan_fails_its_own_request_alone_on_either_back_end() {
     let (emulator, model, flags) =
         (Emulator::new(), small_model(), ["--max-num-batched-tokens=64"]);

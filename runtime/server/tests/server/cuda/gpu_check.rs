@@ -12,6 +12,7 @@ fn report(emulator: &Emulator, flags: &[&str]) -> (Value, bool) {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn every_check_passes_and_a_model_is_timed_against_the_ceilings() {
     let model = small_model();
     let emulator = Emulator::new().set("MEMORY", "400000000");
@@ -41,6 +42,7 @@ fn every_check_passes_and_a_model_is_timed_against_the_ceilings() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn they_pass_in_reverse_and_over_three_gpus_and_a_model_that_does_not_fit_is_left_out() {
     let emulator = Emulator::new()
         .set("REVERSE", "1")
@@ -57,6 +59,7 @@ fn they_pass_in_reverse_and_over_three_gpus_and_a_model_that_does_not_fit_is_lef
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_wrong_kernel_fails_the_command_and_is_not_timed() {
     let emulator = Emulator::new().set("PATCH_FROM", "zeros != 0").set("PATCH_TO", "false");
     let (report, passed) = report(&emulator, &[]);
@@ -65,6 +68,7 @@ fn a_wrong_kernel_fails_the_command_and_is_not_timed() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn without_a_gpu_the_report_says_so() {
     let (report, passed) = report(&Emulator::new().set("DEVICES", "0"), &[]);
     assert_eq!((passed, &report["error"]), (false, &json!("the NVIDIA driver finds no GPU")));

@@ -98,6 +98,7 @@ fn expect_caught(
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn the_server_refuses_to_start_on_a_wrong_kernel() {
     let model = small_model();
     for bug in CAUGHT_AT_START {
@@ -111,6 +112,7 @@ fn the_server_refuses_to_start_on_a_wrong_kernel() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn gpu_check_finds_the_subtler_ones() {
     for bug in CAUGHT_BY_GPU_CHECK {
         expect_caught(bug, &format!("{} FAILED", bug.0), |emulator| {

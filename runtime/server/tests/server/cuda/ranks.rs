@@ -23,6 +23,7 @@ fn bucket_for(step: &[Value]) -> usize {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn each_step_is_a_replay_of_one_bucket_in_its_group_and_the_answers_are_those_of_one_rank() {
     for (model, group_size) in [(mixture_of_experts(), 4), (small_model(), 1)] {
         let (emulator, one_gpu) = (four_gpus().traced(), Emulator::new());
@@ -52,6 +53,7 @@ fn each_step_is_a_replay_of_one_bucket_in_its_group_and_the_answers_are_those_of
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn an_idle_rank_runs_padding_alone_and_an_idle_group_calls_no_driver() {
     let (emulator, model) = (four_gpus().traced(), mixture_of_experts());
     let server = emulator.start(model.path(), &FOUR_RANKS);
@@ -76,6 +78,7 @@ fn an_idle_rank_runs_padding_alone_and_an_idle_group_calls_no_driver() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn one_rank_that_fails_or_hangs_ends_the_requests_of_all_and_the_process() {
     for model in [mixture_of_experts(), small_model()] {
         for (fault, words) in [("error 2", "rank 2: "), ("hang 2", "--step-timeout")] {
@@ -104,6 +107,7 @@ fn one_rank_that_fails_or_hangs_ends_the_requests_of_all_and_the_process() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn more_ranks_than_gpus_are_refused() {
     let (emulator, model) = (four_gpus(), small_model());
     let error = failure(emulator.serve(model.path()).arg("--attention-dp=5"));

@@ -12,6 +12,7 @@ use crate::support::{
 };
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn what_cannot_work_is_one_line_that_names_the_cause() {
     let (small, real) = (small_model(), real_model());
     let (small, real, tiny) = (small.path(), real.as_path(), &*testdata("tiny-llama"));
@@ -43,6 +44,7 @@ fn what_cannot_work_is_one_line_that_names_the_cause() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn only_a_machine_without_a_gpu_falls_back_to_the_cpu_and_only_when_asked_to_choose() {
     let model = small_model();
     for (missing, devices, words, has_gpu) in [
@@ -90,6 +92,7 @@ fn only_a_machine_without_a_gpu_falls_back_to_the_cpu_and_only_when_asked_to_cho
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn no_call_that_fails_at_start_causes_a_panic_or_goes_unnoticed() {
     // An error in these changes nothing that follows.
     const CLEAN_UP: [&str; 5] = ["Destroy", "Free", "Unload", "Release", "cuCtxSetCurrent"];
@@ -113,6 +116,7 @@ fn no_call_that_fails_at_start_causes_a_panic_or_goes_unnoticed() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn the_cache_takes_the_rest_of_its_share_of_the_memory() {
     const MEMORY: f64 = (2_u64 << 30) as f64;
     const BLOCK_BYTES: f64 = 16384.0;
@@ -136,6 +140,7 @@ fn the_cache_takes_the_rest_of_its_share_of_the_memory() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn kernels_are_compiled_once_for_a_shape() {
     let (emulator, model) = (Emulator::new().traced(), small_model());
     let compiles = || {
@@ -148,6 +153,7 @@ fn kernels_are_compiled_once_for_a_shape() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn auto_takes_the_gpu_with_the_oldest_driver_and_card_and_with_cuda_13() {
     let model = small_model();
     for [driver, toolkit, capability] in [["12000", "12090", "80"], ["13000", "13000", "100"]] {

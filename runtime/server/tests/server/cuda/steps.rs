@@ -13,6 +13,7 @@ fn column(server: &Server, name: &str) -> Value {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_replayed_step_is_one_upload_one_launch_and_one_download_and_two_are_in_flight() {
     const SUBMIT: [&str; 6] = [
         "cuCtxSetCurrent",
@@ -34,6 +35,7 @@ fn a_replayed_step_is_one_upload_one_launch_and_one_download_and_two_are_in_flig
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn steps_are_padded_to_their_bucket_and_padding_counts_in_no_request() {
     let model = small_model();
     for (flags, buckets, mode) in [
@@ -56,6 +58,7 @@ fn steps_are_padded_to_their_bucket_and_padding_counts_in_no_request() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_step_that_mixes_a_prompt_with_decoding_is_replayed_too() {
     let (emulator, model) = (Emulator::new(), small_model());
     let server = emulator.start(model.path(), &[]);

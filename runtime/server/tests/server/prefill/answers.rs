@@ -138,6 +138,7 @@ fn either_side_may_have_several_ranks() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn on_the_emulator_too_the_answers_are_one_pods() {
     let (model, emulator) = (small_model(), Emulator::new());
     // The pool's 400 tokens end a chunk, so every row is computed in the same shape as on one pod.
@@ -157,6 +158,7 @@ fn on_the_emulator_too_the_answers_are_one_pods() {
 }
 
 #[test]
+#[ignore = "needs the CUDA emulator"]
 fn so_they_are_while_emulated_ranks_meet_in_collectives() {
     let (model, emulator) = (mixture_of_experts(), Emulator::new().set("DEVICES", "2"));
     let start = |flag: &str| {

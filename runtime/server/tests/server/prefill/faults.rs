@@ -5,9 +5,8 @@ use std::thread;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::relay::Traffic;
 use super::*;
-use crate::support::{POISON, edit_json, eventually, small_model, small_model_in, with};
+use crate::support::{POISON, Traffic, edit_json, eventually, small_model, small_model_in, with};
 
 /// Well inside the blocks of [`long`].
 const MIDWAY: usize = 150_000;

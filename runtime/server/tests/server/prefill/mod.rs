@@ -2,16 +2,13 @@
 
 mod answers;
 mod faults;
-#[path = "../../fetch/parts/relay.rs"]
-mod relay;
 mod stand_in;
 
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use self::relay::Relay;
-use crate::support::{COMPLETIONS, Server};
+use crate::support::{COMPLETIONS, Relay, Server};
 
 const POOL: &str = "--role=prefill";
 /// The tokens of [`long`] are 25 blocks and 3 more.

@@ -4,12 +4,12 @@ use std::fs;
 use std::sync::mpsc;
 
 use axum::extract::RawQuery;
+use inferrum_fetch::ErrorKind::{AccessDenied, InvalidSettings, NotFound};
+use inferrum_testing::{SHARDS, copy_of_tiny_model, printed_folder, testdata};
 
 use crate::parts::{
-    Bucket, KEYS, MIB, Origin, PADDING, SHARDS, Store, Tls, assert_same_files, folder, large_model,
-    says,
+    Bucket, KEYS, MIB, Origin, PADDING, Store, Tls, assert_same_files, large_model, says,
 };
-use crate::support::{copy_of_tiny_model, testdata};
 
 fn bucket(origin: &Origin) -> &Bucket {
     let Store::S3(store) = &origin.store else { unreachable!() };
@@ -17,25 +17,27 @@ fn bucket(origin: &Origin) -> &Bucket {
 }
 
 #[test]
+#[ignore = "needs SeaweedFS"]
 fn a_changed_object_makes_a_new_snapshot_and_leaves_the_old_one() {
     let (origin, model) = (Origin::s3(), large_model(1));
     origin.publish(model.path());
-    let old = folder(&mut origin.download());
+    let old = printed_folder(&mut origin.download());
     assert!(old.starts_with(origin.volume.path().join("inferrum/s3")), "{old:?}");
     origin.publish(model.path());
-    assert_eq!(folder(&mut origin.download()), old, "the same contents, uploaded again");
+    assert_eq!(printed_folder(&mut origin.download()), old, "the same contents, uploaded again");
 
     // The same size, other contents.
     fs::copy(large_model(2).path().join(SHARDS[1]), model.path().join(SHARDS[1])).unwrap();
     fs::remove_file(model.path().join("generation_config.json")).unwrap();
     bucket(&origin).delete("tiny/generation_config.json");
     origin.publish(model.path());
-    let download = || assert_same_files(&folder(&mut origin.download()), model.path());
+    let download = || assert_same_files(&printed_folder(&mut origin.download()), model.path());
     assert!(origin.bytes_during(download) < PADDING[1] + MIB);
     assert_same_files(&old, large_model(1).path());
 }
 
 #[test]
+#[ignore = "needs SeaweedFS"]
 fn objects_that_are_replaced_during_a_download_are_not_mixed() {
     let (origin, newer) = (Origin::s3(), large_model(2));
     origin.publish(large_model(1).path());
@@ -49,6 +51,7 @@ fn objects_that_are_replaced_during_a_download_are_not_mixed() {
 }
 
 #[test]
+#[ignore = "needs SeaweedFS"]
 fn a_prefix_is_a_whole_folder_of_any_name() {
     let (mut origin, other) = (Origin::s3(), copy_of_tiny_model());
     fs::write(other.path().join("generation_config.json"), "{}").unwrap();
@@ -61,16 +64,19 @@ fn a_prefix_is_a_whole_folder_of_any_name() {
     cases.iter().for_each(|(_, prefix, files)| bucket(&origin).upload(files, prefix));
     for (prefix, _, files) in cases {
         origin.model = format!("s3://{}{prefix}", bucket(&origin).name);
-        assert_same_files(&folder(&mut origin.download()), files);
+        assert_same_files(&printed_folder(&mut origin.download()), files);
     }
 }
 
 #[test]
+#[ignore = "needs SeaweedFS"]
 fn what_the_store_refuses_is_explained() {
     let mut origin = Origin::s3();
     origin.publish(&testdata("tiny-llama"));
     // A warm cache does not hide a refusal.
-    folder(origin.download().env("AWS_SECRET_ACCESS_KEY", "secret\n").env("AWS_SESSION_TOKEN", ""));
+    printed_folder(
+        origin.download().env("AWS_SECRET_ACCESS_KEY", "secret\n").env("AWS_SESSION_TOKEN", ""),
+    );
     for (name, value, cause) in [
         (
             "AWS_SECRET_ACCESS_KEY",
@@ -84,9 +90,8 @@ fn what_the_store_refuses_is_explained() {
         ("AWS_REGION", "us east", "AWS_REGION has invalid characters"),
         ("AWS_ENDPOINT_URL", "127.0.0.1:1", "AWS_ENDPOINT_URL is no http:// or https:// URL"),
     ] {
-        let reason =
-            if cause.contains("denied") { "ModelAccessDenied" } else { "InvalidArguments" };
-        says(origin.download().env(name, value), reason, cause);
+        let kind = if cause.contains("denied") { AccessDenied } else { InvalidSettings };
+        says(origin.download().env(name, value), kind, cause);
     }
     bucket(&origin).delete(&format!("tiny/{}", SHARDS[0]));
     for (model, cause) in [
@@ -95,20 +100,22 @@ fn what_the_store_refuses_is_explained() {
         ("s3://none/tiny".to_owned(), "there is no such bucket"),
     ] {
         origin.model = model;
-        says(&mut origin.download(), "ModelNotFound", cause);
+        says(&mut origin.download(), NotFound, cause);
     }
 }
 
 #[test]
+#[ignore = "needs SeaweedFS"]
 fn a_public_bucket_needs_no_keys() {
     let origin = Origin::in_bucket(Bucket::public());
     origin.publish(&testdata("tiny-llama"));
     let mut download = origin.download();
     download.env("AWS_SKIP_SIGNATURE", "true").env_remove(KEYS[0].0).env_remove(KEYS[1].0);
-    assert_same_files(&folder(&mut download), &testdata("tiny-llama"));
+    assert_same_files(&printed_folder(&mut download), &testdata("tiny-llama"));
 }
 
 #[test]
+#[ignore = "needs SeaweedFS"]
 fn a_web_identity_is_exchanged_for_keys_that_sign_for_the_region() {
     let origin = Origin::s3();
     origin.publish(&testdata("tiny-llama"));
@@ -134,7 +141,7 @@ fn a_web_identity_is_exchanged_for_keys_that_sign_for_the_region() {
     download.env_remove(KEYS[0].0).env_remove(KEYS[1].0).env("AWS_REGION", "eu-north-1");
     download.env("AWS_WEB_IDENTITY_TOKEN_FILE", token).env("AWS_ROLE_ARN", "reader");
     download.env("AWS_ENDPOINT_URL_STS", format!("https://127.0.0.1:{}", tls.port));
-    folder(download.env("AWS_CA_BUNDLE", &tls.authority));
+    printed_folder(download.env("AWS_CA_BUNDLE", &tls.authority));
     let query = queries.try_recv().unwrap();
     assert!(query.contains("WebIdentityToken=of-the-pod") && query.contains("RoleArn=reader"));
     let head = origin.relay.with(|traffic| traffic.heads[0].clone());

@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 use inferrum_cpu::{Executor, Isa};
 use inferrum_engine::{Event, Limits, Request, Sampling, Scheduler, Step, TokenId};
 use inferrum_model::{Checkpoint, Config, Weights};
-
-use crate::support::real_model;
+use inferrum_testing::real_model;
 
 const ROOMY: Limits =
     Limits { num_blocks: 64, max_num_seqs: 4, max_num_batched_tokens: 256, prefix_caching: false };
@@ -56,6 +55,7 @@ fn run(executor: &mut Executor, limits: Limits, requests: &[&Request]) -> Trace 
 }
 
 #[test]
+#[ignore = "needs a downloaded model"]
 fn logits_are_bit_identical_alone_batched_chunked_reused_and_recomputed() {
     let folder = real_model();
     let config = Config::load(&folder).unwrap();

@@ -3,12 +3,17 @@
 use std::fs;
 use std::process::Command;
 
-use crate::parts::{Origin, Relay, Tls, folder, says, with_mounts};
-use crate::support::testdata;
+use inferrum_fetch::ErrorKind::InvalidSettings;
+use inferrum_testing::{Relay, printed_folder, testdata, with_mounts};
+
+use crate::parts::{Origin, Tls, says};
 
 from_hub_and_s3!(
+    #[ignore = "needs openssl and Python"]
     downloads_go_through_a_proxy,
+    #[ignore = "needs user namespaces"]
     the_cluster_and_no_proxy_bypass_it,
+    #[ignore = "needs openssl, Python and user namespaces"]
     a_private_authority_is_trusted_beside_the_public_ones,
 );
 
@@ -16,7 +21,7 @@ from_hub_and_s3!(
 #[track_caller]
 fn downloads(origin: &Origin, command: &mut Command) {
     fs::remove_dir_all(origin.volume.path()).unwrap();
-    assert!(folder(command).join("config.json").exists());
+    assert!(printed_folder(command).join("config.json").exists());
 }
 
 fn downloads_go_through_a_proxy(origin: Origin) {
@@ -28,7 +33,7 @@ fn downloads_go_through_a_proxy(origin: Origin) {
         ("https_proxy", "https://models.test", tls.port, "CONNECT models.test:443 "),
     ] {
         let proxy = Relay::to(server);
-        let mut download = origin.inferrum("download", endpoint);
+        let mut download = origin.download_from(endpoint);
         download.env(variable, format!("http://me:p%40ss@127.0.0.1:{}", proxy.port));
         downloads(&origin, download.env("SSL_CERT_FILE", &tls.authority));
         let heads = proxy.with(|traffic| traffic.heads.clone());
@@ -38,7 +43,7 @@ fn downloads_go_through_a_proxy(origin: Origin) {
     }
     says(
         origin.download().env("HTTPS_PROXY", "ftp://127.0.0.1"),
-        "InvalidArguments",
+        InvalidSettings,
         "HTTPS_PROXY is not the URL",
     );
 }
@@ -61,8 +66,7 @@ fn the_cluster_and_no_proxy_bypass_it(origin: Origin) {
     let mounts = format!("mount --bind {} /etc/hosts", hosts.path().display());
     for (host, no_proxy, is_proxied) in cases {
         let proxy = Relay::to(origin.relay.port);
-        let mut download =
-            origin.inferrum("download", &format!("http://{host}:{}", origin.relay.port));
+        let mut download = origin.download_from(&format!("http://{host}:{}", origin.relay.port));
         download.env("HTTP_PROXY", format!("127.0.0.1:{}", proxy.port)).env("NO_PROXY", no_proxy);
         downloads(&origin, &mut with_mounts(&mounts, &download));
         assert_eq!(
@@ -76,21 +80,17 @@ fn the_cluster_and_no_proxy_bypass_it(origin: Origin) {
 fn a_private_authority_is_trusted_beside_the_public_ones(origin: Origin) {
     origin.publish(&testdata("tiny-llama"));
     let (tls, other) = (Tls::before(origin.relay.port), Tls::before(1));
-    let download = || origin.inferrum("download", &format!("https://127.0.0.1:{}", tls.port));
-    says(
-        &mut download(),
-        "InvalidArguments",
-        "is not trusted: name its authority in SSL_CERT_FILE",
-    );
-    says(download().env("SSL_CERT_FILE", &other.authority), "InvalidArguments", "is not trusted");
+    let download = || origin.download_from(&format!("https://127.0.0.1:{}", tls.port));
+    says(&mut download(), InvalidSettings, "is not trusted: name its authority in SSL_CERT_FILE");
+    says(download().env("SSL_CERT_FILE", &other.authority), InvalidSettings, "is not trusted");
     says(
         download().env("SSL_CERT_FILE", "/no/ca.crt"),
-        "InvalidArguments",
+        InvalidSettings,
         "cannot use SSL_CERT_FILE (/no/ca.crt)",
     );
     says(
         download().env("SSL_CERT_FILE", testdata("tiny-llama.json")),
-        "InvalidArguments",
+        InvalidSettings,
         "not a file of PEM",
     );
 

@@ -2,7 +2,7 @@
 //! for a quirk. Like the real one, it redirects for weights and links their SHA-256.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
@@ -150,25 +150,4 @@ async fn blob(
             (StatusCode::PARTIAL_CONTENT, sent, part).into_response()
         }
     }
-}
-
-/// What `inferrum download` prints.
-#[track_caller]
-pub fn folder(download: &mut Command) -> PathBuf {
-    let output = download.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap().trim().into()
-}
-
-/// Checks that `command` fails, names the cause, and leaves `reason` for the operator.
-#[track_caller]
-pub fn says(command: &mut Command, reason: &str, cause: &str) {
-    let message = tempfile::NamedTempFile::new().unwrap();
-    let output = command.env("INFERRUM_TERMINATION_LOG", message.path()).output().unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(1), "{log}");
-    let line = log.lines().last().unwrap();
-    assert!(line.starts_with("error: ") && line.contains(cause), "{log} does not say {cause}");
-    let message = std::fs::read_to_string(message).unwrap();
-    assert!(message.starts_with(&format!("{reason}: ")), "{message} is not {reason}");
 }

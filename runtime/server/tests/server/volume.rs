@@ -7,8 +7,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::parts::SHARDS;
-use crate::support::{CHAT, Server, copy_of_tiny_model, failure, inferrum};
+use crate::support::{CHAT, SHARDS, Server, copy_of_tiny_model, failure, inferrum, walk};
 
 const DAMAGE: [fn(&Path); 4] = [
     |path| File::options().write(true).open(path).unwrap().set_len(100).unwrap(),
@@ -33,7 +32,7 @@ fn a_server_answers_the_same_whatever_becomes_of_its_files() {
         // Before its first request, so that nothing that is loaded lazily has been.
         let model = copy_of_tiny_model();
         let server = Server::start(model.path(), &[]);
-        crate::parts::walk(model.path()).iter().for_each(|path| damage(path));
+        walk(model.path()).iter().for_each(|path| damage(path));
         assert_eq!(answer(&server), expected);
     }
 }

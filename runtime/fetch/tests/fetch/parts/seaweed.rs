@@ -7,9 +7,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use inferrum_testing::eventually;
 use serde_json::json;
-
-use crate::support::eventually;
 
 pub const KEYS: [(&str, &str); 2] =
     [("AWS_ACCESS_KEY_ID", "key"), ("AWS_SECRET_ACCESS_KEY", "secret")];

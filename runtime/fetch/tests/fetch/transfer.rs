@@ -3,10 +3,11 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 
-use serde_json::{Value, json};
+use inferrum_fetch::ErrorKind::Unavailable;
+use inferrum_testing::{copy_of_tiny_model, eventually, printed_folder, testdata};
+use serde_json::Value;
 
-use crate::parts::{MIB, Origin, PADDING, assert_same_files, folder, large_model, says};
-use crate::support::{COMPLETIONS, Server, copy_of_tiny_model, eventually, testdata};
+use crate::parts::{MIB, Origin, PADDING, assert_same_files, large_model, says};
 
 const ALL: usize = PADDING[0] + PADDING[1];
 
@@ -25,7 +26,8 @@ fn only_the_files_that_are_used_are_fetched_and_only_once(origin: Origin) {
         fs::write(model.path().join(unused), vec![1; MIB]).unwrap();
     }
     origin.publish(model.path());
-    let download = || assert_same_files(&folder(&mut origin.download()), &testdata("tiny-llama"));
+    let download =
+        || assert_same_files(&printed_folder(&mut origin.download()), &testdata("tiny-llama"));
     assert!(origin.bytes_during(download) < MIB);
     // Less than the smaller shard.
     assert!(origin.bytes_during(download) < 40_000);
@@ -34,7 +36,7 @@ fn only_the_files_that_are_used_are_fetched_and_only_once(origin: Origin) {
 fn files_and_their_pieces_travel_together_and_progress_is_logged(origin: Origin) {
     let model = large_model(1);
     origin.publish(model.path());
-    let mut download = origin.held_after(MIB, origin.download().env("INFERRUM_LOG_FORMAT", "json"));
+    let mut download = origin.held_after(MIB, &mut origin.download());
     // One file has at most four connections.
     eventually("both shards are on their way", || origin.relay.with(|traffic| traffic.held > 4));
 
@@ -56,7 +58,7 @@ fn a_connection_that_is_cut_goes_on_where_it_was(origin: Origin) {
     origin.publish(model.path());
     // A piece takes more attempts than one failure is given.
     origin.relay.with(|traffic| traffic.cut_after = Some(600_000));
-    let download = || assert_same_files(&folder(&mut origin.download()), model.path());
+    let download = || assert_same_files(&printed_folder(&mut origin.download()), model.path());
     assert!(origin.bytes_during(download) < ALL + ALL / 10);
 }
 
@@ -66,10 +68,10 @@ fn a_killed_download_is_not_taken_for_whole_and_is_resumed(origin: Origin) {
     drop(origin.held_after(36 * MIB, &mut origin.download()));
     origin.relay.with(|traffic| traffic.is_down = true);
     origin.release();
-    says(&mut origin.download(), "DownloadFailed", "cannot read from");
+    says(&mut origin.download(), Unavailable, "cannot read from");
 
     origin.relay.with(|traffic| traffic.is_down = false);
-    let download = || assert_same_files(&folder(&mut origin.download()), model.path());
+    let download = || assert_same_files(&printed_folder(&mut origin.download()), model.path());
     // Of the 36 MiB, no more than four pieces of one shard and all of the other were under way.
     assert!(origin.bytes_during(download) < ALL - 11 * MIB);
     assert_eq!(origin.unfinished_files().len(), 0);
@@ -84,23 +86,21 @@ fn killed_downloads_leave_no_growing_litter(origin: Origin) {
         assert!((1..=2).contains(&unfinished.len()), "{unfinished:?}");
     }
     origin.publish(&testdata("tiny-llama"));
-    assert_same_files(&folder(&mut origin.download()), &testdata("tiny-llama"));
+    assert_same_files(&printed_folder(&mut origin.download()), &testdata("tiny-llama"));
     assert_eq!(origin.unfinished_files().len(), 0);
 }
 
 fn a_warm_cache_serves_during_an_outage(origin: Origin) {
     origin.publish(&testdata("tiny-llama"));
-    let warm = folder(&mut origin.download());
+    let warm = printed_folder(&mut origin.download());
     // Half of a newer revision does not get in the way.
     origin.publish(large_model(1).path());
     drop(origin.held_after(MIB, &mut origin.download()));
     origin.relay.with(|traffic| traffic.is_down = true);
     origin.release();
 
-    assert_eq!(folder(&mut origin.download()), warm);
-    let server = Server::spawn(&mut origin.inferrum("serve", &origin.endpoint()));
-    server.wait_until_ready();
-    assert_eq!(server.post(COMPLETIONS, &json!({"prompt": "Hi"})).0, 200);
+    assert_eq!(printed_folder(&mut origin.download()), warm);
+    assert_same_files(&warm, &testdata("tiny-llama"));
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn a_mirror_that_ignores_ranges_is_read_in_one_piece() {
     let (origin, model) =
         (Origin { model: "org/no-ranges".into(), ..Origin::hub() }, large_model(1));
     origin.publish(model.path());
-    assert_same_files(&folder(&mut origin.download()), model.path());
+    assert_same_files(&printed_folder(&mut origin.download()), model.path());
 }
 
 #[test]

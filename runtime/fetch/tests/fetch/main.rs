@@ -1,19 +1,17 @@
-//! Downloads by the binary, from a stand-in for the hub and from a real SeaweedFS, on loopback.
+//! Downloads from a stand-in for the hub and from a real SeaweedFS, on loopback.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../server/support/mod.rs"]
-mod support;
-
-/// Makes two tests of each function that takes an `Origin`.
+/// Makes two tests of each function that takes an `Origin`. Attributes apply to the hub's test.
 macro_rules! from_hub_and_s3 {
-    ($($test:ident),* $(,)?) => {$(
+    ($($(#[$needs:meta])* $test:ident),* $(,)?) => {$(
         mod $test {
             #[test]
+            $(#[$needs])*
             fn hub() {
                 super::$test(crate::parts::Origin::hub());
             }
 
             #[test]
+            #[ignore = "needs SeaweedFS"]
             fn s3() {
                 super::$test(crate::parts::Origin::s3());
             }
@@ -22,8 +20,8 @@ macro_rules! from_hub_and_s3 {
 }
 
 mod cache;
+mod hub;
 mod network;
 mod parts;
 mod s3;
 mod transfer;
-mod volume;

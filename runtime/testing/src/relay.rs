@@ -1,4 +1,4 @@
-//! The network between the binary and a server: it counts, holds, cuts, damages or refuses connections.
+//! The network between a client and a server: it counts, holds, cuts, damages or refuses connections.
 //! It is an HTTP proxy too, which sends every request to that one server.
 
 use std::io::{self, BufRead, BufReader, Read, Write};

@@ -1,8 +1,5 @@
 //! The servers that the tests start, and what the tests have in common.
 
-#[allow(dead_code)]
-mod hub;
-mod relay;
 mod seaweed;
 mod tls;
 
@@ -10,18 +7,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use inferrum_fetch::ErrorKind;
+use inferrum_testing::{Hub, Relay, SHARDS, copy_of_tiny_model, eventually, walk};
 use tempfile::TempDir;
 
-use self::hub::Hub;
-pub use self::hub::{folder, says};
-pub use self::relay::Relay;
 pub use self::seaweed::{Bucket, KEYS};
 pub use self::tls::Tls;
-use crate::support::{copy_of_tiny_model, eventually, inferrum};
 
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_fetch-model");
 pub const MIB: usize = 1 << 20;
-pub const SHARDS: [&str; 2] =
-    ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
 /// What `large_model` adds to each shard: 11 pieces and 3.
 pub const PADDING: [usize; 2] = [40 * MIB, 8 * MIB];
 
@@ -64,21 +58,17 @@ impl Origin {
         }
     }
 
-    /// The binary with the operator's settings, and none of the developer's.
-    pub fn inferrum(&self, verb: &str, endpoint: &str) -> Command {
-        let mut command = inferrum();
-        command.env_clear().args([verb, &self.model]).envs(KEYS).env("INFERRUM_DEVICE", "cpu");
+    /// A download with the operator's settings, and none of the developer's.
+    pub fn download_from(&self, endpoint: &str) -> Command {
+        let mut command = Command::new(PROGRAM);
+        command.env_clear().arg(&self.model).envs(KEYS);
         command.env("HF_ENDPOINT", endpoint).env("AWS_ENDPOINT_URL", endpoint);
         command.env("HF_HOME", self.volume.path()).env("XDG_CACHE_HOME", self.volume.path());
         command
     }
 
-    pub fn endpoint(&self) -> String {
-        format!("http://127.0.0.1:{}", self.relay.port)
-    }
-
     pub fn download(&self) -> Command {
-        self.inferrum("download", &self.endpoint())
+        self.download_from(&format!("http://127.0.0.1:{}", self.relay.port))
     }
 
     /// Starts `download`, and returns once it has been sent `bytes` and is held there.
@@ -155,25 +145,13 @@ pub fn assert_same_files(copy: &Path, original: &Path) {
     }
 }
 
-/// Everything beneath `folder`.
-pub fn walk(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| [walk(&path), vec![path]].concat()).collect()
-}
-
-/// `command` with mounts of its own, which the shell commands in `mounts` make.
-pub fn with_mounts(mounts: &str, command: &Command) -> Command {
-    let mut unshare = Command::new("unshare");
-    unshare.args([
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-ec",
-        &format!("{mounts}; exec \"$@\""),
-        "sh",
-    ]);
-    unshare.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-    unshare.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    unshare.arg(command.get_program()).args(command.get_args());
-    unshare
+/// Checks that `download` fails with this kind of error, and names the cause.
+#[track_caller]
+pub fn says(download: &mut Command, kind: ErrorKind, cause: &str) {
+    let output = download.output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{log}");
+    let line = log.lines().last().unwrap();
+    assert!(line.starts_with(&format!("{:?}: ", Some(kind))), "{log} is not {kind:?}");
+    assert!(line.contains(cause), "{log} does not say {cause}");
 }

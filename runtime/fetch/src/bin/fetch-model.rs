@@ -1,0 +1,30 @@
+//! This crate as a process, for its tests, which set its environment, change its user and kill it.
+//!
+//! It prints the model's folder, or the kind of its error and the message. Its log is JSON.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use inferrum_fetch::{Error, Source};
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let log = tracing_subscriber::fmt().json().flatten_event(true);
+    log.with_env_filter("inferrum=info").with_writer(std::io::stderr).init();
+    match fetch().await {
+        Ok(folder) => {
+            println!("{}", folder.display());
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("{:?}: {error:#}", error.downcast_ref().map(Error::kind));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn fetch() -> Result<PathBuf> {
+    let model = std::env::args().nth(1).context("usage: fetch-model MODEL")?;
+    Source::parse(&model)?.fetch().await
+}

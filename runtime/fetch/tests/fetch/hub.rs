@@ -1,0 +1,162 @@
+//! What is particular to the hub.
+
+use std::fs;
+use std::process::Command;
+
+use inferrum_fetch::ErrorKind::{
+    AccessDenied, InvalidModel, InvalidSettings, NotFound, Unavailable,
+};
+use inferrum_testing::{Hub, copy_of_tiny_model, printed_folder, testdata};
+use tempfile::TempDir;
+
+use crate::parts::{PROGRAM, says};
+
+struct User {
+    hub: Hub,
+    commit: String,
+    home: TempDir,
+}
+
+impl User {
+    fn new() -> Self {
+        let hub = Hub::start();
+        let commit = hub.publish(&testdata("tiny-llama"));
+        Self { hub, commit, home: tempfile::tempdir().unwrap() }
+    }
+
+    fn download(&self, model: &str) -> Command {
+        let mut command = Command::new(PROGRAM);
+        command.env_clear().env("HF_ENDPOINT", format!("http://127.0.0.1:{}", self.hub.port));
+        command.env("HF_HOME", self.home.path()).arg(model);
+        command
+    }
+}
+
+#[test]
+fn a_model_is_downloaded_once_into_the_standard_cache() {
+    let user = User::new();
+    printed_folder(&mut user.download("hf://org/tiny@refs/pr/1"));
+    assert_eq!(
+        user.hub.take_fetched().len(),
+        fs::read_dir(testdata("tiny-llama")).unwrap().count()
+    );
+
+    let model = user.home.path().join("hub/models--org--tiny");
+    let snapshot = model.join("snapshots").join(&user.commit);
+    assert_eq!(fs::read_to_string(model.join("refs/refs/pr/1")).unwrap(), user.commit);
+    assert!(fs::read_link(snapshot.join("config.json")).unwrap().starts_with("../../blobs"));
+    assert_eq!(printed_folder(&mut user.download("org/tiny")), snapshot);
+    assert_eq!(user.hub.take_fetched(), [""; 0]);
+
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut unanswered = user.download("org/tiny");
+    unanswered.env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()));
+    assert_eq!(
+        printed_folder(unanswered.env("HF_HUB_ETAG_TIMEOUT", "1")),
+        snapshot,
+        "with the hub silent"
+    );
+
+    user.hub.publish(&testdata("tiny-llama"));
+    assert_eq!(printed_folder(user.download("org/tiny").env("HF_HUB_OFFLINE", "1")), snapshot);
+    let pinned = format!("org/tiny@{}", user.commit);
+    assert_eq!(printed_folder(&mut user.download(&pinned)), snapshot);
+    assert_eq!(printed_folder(user.download(&pinned).env("HF_HUB_OFFLINE", "1")), snapshot);
+}
+
+#[test]
+fn what_the_hub_refuses_is_explained() {
+    let user = User::new();
+    let download = |model| user.download(model);
+    says(&mut download("org/tiny@v2"), NotFound, "no such revision");
+    says(download("org/tiny").env("HF_HUB_OFFLINE", "1"), NotFound, "HF_HUB_OFFLINE is set");
+    says(download("org/tiny").env("HF_ENDPOINT", "hub"), InvalidSettings, "HF_ENDPOINT is no http");
+    let unknown = "it does not exist, or it is private or gated and HF_TOKEN";
+    says(&mut download("org/unknown"), AccessDenied, &format!("{unknown} is not set"));
+    says(
+        download("org/unknown").env("HF_TOKEN", "secret"),
+        NotFound,
+        &format!("{unknown} gives no access"),
+    );
+    says(
+        download("org/gated").env("HF_TOKEN", ""),
+        AccessDenied,
+        "it is gated, and HF_TOKEN is not set",
+    );
+    says(
+        download("org/gated").env("HF_TOKEN", "wrong"),
+        AccessDenied,
+        "it is gated, and HF_TOKEN gives no access",
+    );
+    says(
+        download("org/gated").env("HF_TOKEN", "a\nb"),
+        InvalidSettings,
+        "HF_TOKEN has invalid characters",
+    );
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_not_to_its_cdn() {
+    let user = User::new();
+    printed_folder(user.download("org/gated").env("HF_TOKEN", "secret\n"));
+    fs::write(user.home.path().join("token"), "secret\n").unwrap();
+    printed_folder(&mut user.download("org/gated"));
+}
+
+#[test]
+fn a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched() {
+    let (user, model) = (User::new(), copy_of_tiny_model());
+    let refused = |kind, cause| {
+        user.hub.publish(model.path());
+        says(&mut user.download("org/tiny"), kind, cause);
+        assert!(!user.hub.take_fetched().iter().any(|name| name.ends_with(".safetensors")));
+    };
+    for name in
+        ["model-00002-of-00002.safetensors", "model.safetensors.index.json", "tokenizer.json"]
+    {
+        fs::remove_file(model.path().join(name)).unwrap();
+        refused(NotFound, name);
+    }
+    fs::write(model.path().join("config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
+    refused(InvalidModel, "gpt2 is not supported");
+}
+
+#[test]
+fn a_hub_that_is_busy_or_has_renamed_the_model_still_delivers() {
+    let user = User::new();
+    let output = user.download("org/busy").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    assert!(log.contains("429 Too Many Requests; trying again in 1s"), "{log}");
+    assert!(log.contains("502 Bad Gateway; trying again"), "{log}");
+    printed_folder(&mut user.download("org/renamed"));
+}
+
+#[test]
+fn a_hub_that_stays_silent_is_given_up() {
+    let user = User::new();
+    says(
+        user.download("org/silent").env("HF_HUB_ETAG_TIMEOUT", "1"),
+        Unavailable,
+        "sent nothing for 1 s",
+    );
+}
+
+#[test]
+fn an_error_page_or_damaged_weights_are_not_kept() {
+    let user = User::new();
+    for (model, cause) in [
+        ("blocked", "tokenizer.json: 13 bytes arrived, not"),
+        ("corrupt", ".safetensors: it arrived with the SHA-256"),
+    ] {
+        says(&mut user.download(&format!("org/{model}")), Unavailable, cause);
+        let blobs = user.home.path().join(format!("hub/models--org--{model}/blobs"));
+        let whole = fs::read_dir(blobs).unwrap().map(|entry| entry.unwrap().path());
+        let whole: Vec<_> = whole.filter(|path| path.extension().is_none()).collect();
+        let originals = fs::read_dir(testdata("tiny-llama")).unwrap();
+        let originals: Vec<_> =
+            originals.map(|entry| fs::read(entry.unwrap().path()).unwrap()).collect();
+        assert!(!whole.is_empty());
+        assert!(whole.iter().all(|path| originals.contains(&fs::read(path).unwrap())), "{model}");
+    }
+}

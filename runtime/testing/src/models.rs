@@ -1,0 +1,67 @@
+//! The tiny checkpoints in testdata/, and the real ones that `make test-model` downloads.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use tempfile::TempDir;
+
+/// The folders of testdata/families.
+pub const FAMILIES: [&str; 9] = [
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "mixtral",
+    "granite-moe",
+    "gpt-oss",
+    "gpt-oss-mxfp4",
+];
+
+/// The weight files of testdata/tiny-llama.
+pub const SHARDS: [&str; 2] =
+    ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+pub fn testdata(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata").join(name)
+}
+
+pub fn copy_of(model: &str) -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(testdata(model)).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    copy
+}
+
+pub fn copy_of_tiny_model() -> TempDir {
+    copy_of("tiny-llama")
+}
+
+/// Every file and folder beneath `folder`.
+pub fn walk(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| [walk(&path), vec![path]].concat()).collect()
+}
+
+/// The tests' own Hugging Face cache. The user's may hold other revisions, or parts of them.
+pub fn model_cache() -> PathBuf {
+    let caches = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
+    caches
+        .map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from)
+        .join("inferrum/hub")
+}
+
+/// The folder of a model from the hub.
+pub fn downloaded(name: &str) -> PathBuf {
+    let repository = model_cache().join(format!("models--{}", name.replace('/', "--")));
+    let commit = fs::read_to_string(repository.join("refs/main"));
+    repository.join("snapshots").join(commit.expect("run `make test-model` first"))
+}
+
+pub fn real_model() -> PathBuf {
+    downloaded(SMOLLM2)
+}
