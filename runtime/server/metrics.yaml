@@ -39,7 +39,7 @@
 - name: inferrum_model_info
   type: gauge
   labels: {revision: []}
-  help: 1 once the model is loaded. The revision is the hub's commit, and empty for other sources.
+  help: 1 once the model is loaded. The revision is the hub's commit, or a digest of the objects in S3. It is empty for a folder that is no snapshot of a cache.
 
 - name: vllm:num_requests_running
   type: gauge
