@@ -409,25 +409,31 @@ spec:
                       limits:
                         additionalProperties:
                           maxLength: 32
+                          minLength: 1
+                          minimum: 0.0
+                          pattern: ^[+]?[0-9]*([.][0-9]*)?([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations:
-                          - message: must be a quantity that is not negative, such as 2, 500m or 4Gi
-                            rule: isQuantity(string(self)) && !string(self).startsWith('-')
                         description: The most that a pod may use.
                         maxProperties: 32
                         nullable: true
                         type: object
+                        x-kubernetes-validations:
+                        - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                          rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                       requests:
                         additionalProperties:
                           maxLength: 32
+                          minLength: 1
+                          minimum: 0.0
+                          pattern: ^[+]?[0-9]*([.][0-9]*)?([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations:
-                          - message: must be a quantity that is not negative, such as 2, 500m or 4Gi
-                            rule: isQuantity(string(self)) && !string(self).startsWith('-')
                         description: What the scheduler reserves for a pod.
                         maxProperties: 32
                         nullable: true
                         type: object
+                        x-kubernetes-validations:
+                        - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                          rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                     type: object
                 type: object
               replicas:
@@ -492,25 +498,31 @@ spec:
                   limits:
                     additionalProperties:
                       maxLength: 32
+                      minLength: 1
+                      minimum: 0.0
+                      pattern: ^[+]?[0-9]*([.][0-9]*)?([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
-                      x-kubernetes-validations:
-                      - message: must be a quantity that is not negative, such as 2, 500m or 4Gi
-                        rule: isQuantity(string(self)) && !string(self).startsWith('-')
                     description: The most that a pod may use.
                     maxProperties: 32
                     nullable: true
                     type: object
+                    x-kubernetes-validations:
+                    - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                      rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                   requests:
                     additionalProperties:
                       maxLength: 32
+                      minLength: 1
+                      minimum: 0.0
+                      pattern: ^[+]?[0-9]*([.][0-9]*)?([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
-                      x-kubernetes-validations:
-                      - message: must be a quantity that is not negative, such as 2, 500m or 4Gi
-                        rule: isQuantity(string(self)) && !string(self).startsWith('-')
                     description: What the scheduler reserves for a pod.
                     maxProperties: 32
                     nullable: true
                     type: object
+                    x-kubernetes-validations:
+                    - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                      rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                 type: object
               rollout:
                 description: How pods are replaced.

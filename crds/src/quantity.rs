@@ -1,5 +1,6 @@
 use std::borrow::Cow;
 
+use kube::core::Rule;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,7 @@ pub enum Quantity {
     Text(String),
 }
 
+const MAX_LENGTH: usize = 32;
 const DECIMAL_SUFFIXES: [&str; 9] = ["n", "u", "m", "k", "M", "G", "T", "P", "E"];
 const DECIMAL_EXPONENTS: [i32; 9] = [-9, -6, -3, 3, 6, 9, 12, 15, 18];
 const BINARY_SUFFIXES: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
@@ -63,28 +65,38 @@ impl JsonSchema for Quantity {
         "Quantity".into()
     }
 
+    /// A pattern, because a map of quantities cannot afford a CEL rule for each: before Kubernetes
+    /// 1.34, a rule's estimated cost ignores the `maxLength` of an int-or-string.
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        schema(
-            "isQuantity(string(self)) && !string(self).startsWith('-')",
-            "must be a quantity that is not negative, such as 2, 500m or 4Gi",
-        )
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "minimum": 0,
+            "minLength": 1,
+            "maxLength": MAX_LENGTH,
+            // Kubernetes' own parser needs no digit on either side of the point.
+            "pattern": "^[+]?[0-9]*([.][0-9]*)?([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$",
+        })
     }
+}
+
+/// For a map of quantities. It explains in words why the pattern refuses an amount, for as many
+/// resources as the cost budget has room for.
+pub(crate) fn common_amounts_rule() -> Rule {
+    Rule::new(
+        "['cpu', 'memory', 'ephemeral-storage', 'nvidia.com/gpu'].all(name, !(name in self) \
+         || isQuantity(string(self[name])) && !string(self[name]).startsWith('-'))",
+    )
+    .message("each amount must be a quantity that is not negative, such as 2, 500m or 4Gi")
 }
 
 /// The quantities that the runtime accepts as a size in bytes.
 pub(crate) fn bytes_schema(_: &mut SchemaGenerator) -> Schema {
-    schema(
-        "string(self).matches('^[0-9]+(([.][0-9]+)?(Ki|Mi|Gi|Ti|k|M|G|T))?$') \
-         && string(self).matches('[1-9]')",
-        "must be a positive size in bytes, such as 512Mi or 4Gi",
-    )
-}
-
-fn schema(rule: &str, message: &str) -> Schema {
+    let rule = "string(self).matches('^[0-9]+(([.][0-9]+)?(Ki|Mi|Gi|Ti|k|M|G|T))?$') \
+                && string(self).matches('[1-9]')";
+    let message = "must be a positive size in bytes, such as 512Mi or 4Gi";
     json_schema!({
         "x-kubernetes-int-or-string": true,
-        // Keeps the rule within the API server's cost budget.
-        "maxLength": 32,
+        "maxLength": MAX_LENGTH,
         "x-kubernetes-validations": [{"rule": rule, "message": message}],
     })
 }

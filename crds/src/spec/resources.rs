@@ -3,18 +3,20 @@ use std::collections::BTreeMap;
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Quantity;
+use crate::{Quantity, quantity};
 
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Resources {
     /// The most that a pod may use.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("maxProperties" = 32))]
+    #[x_kube(validation = quantity::common_amounts_rule())]
     pub limits: Option<BTreeMap<String, Quantity>>,
 
     /// What the scheduler reserves for a pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("maxProperties" = 32))]
+    #[x_kube(validation = quantity::common_amounts_rule())]
     pub requests: Option<BTreeMap<String, Quantity>>,
 
     /// Devices that each pod gets through dynamic resource allocation.
