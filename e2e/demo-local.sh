@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
 # What `make demo` shows on a host that cannot run the cluster: the same model, served directly.
 set -euo pipefail
+# shellcheck source=e2e/common.sh
+source "$(dirname "$0")/common.sh"
 # shellcheck source=e2e/demo-common.sh
-source "$(dirname "$0")/demo-common.sh"
+source e2e/demo-common.sh
 
+require_binaries
 step "Serving $MODEL"
-folder=$("$RUNTIME" download "$MODEL")
+folder=$(fetch_model)
 log=$(mktemp)
 "$RUNTIME" serve "$folder" --served-model-name chat --port 0 2>"$log" &
 trap 'kill $! && wait $!; rm "$log"' EXIT
@@ -13,9 +16,7 @@ wait_for 120 "the model to load" sh -c "cat '$log'; grep -q 'ready to serve' '$l
 url=$(grep -o 'http://.*' "$log")
 
 step "$QUESTION"
-curl --silent --show-error --fail --noproxy '*' "$url/v1/chat/completions" --data "$CHAT_REQUEST" \
-  --no-buffer | print_stream
+ask "$url"
 
 step "That request, in /metrics"
-curl --silent --show-error --fail --noproxy '*' "$url/metrics" |
-  grep -E "^vllm:($DEMO_FAMILIES)\{" | grep -v ' 0$'
+fetch "$url/metrics" | grep -E "^vllm:($DEMO_FAMILIES)\{" | grep -v ' 0$'

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Serves one folder as a gated repository of a Hugging Face hub, for the cluster tests."""
+"""Serves one folder as a repository of a Hugging Face hub, for the throwaway cluster."""
 
 import argparse
 import hashlib
@@ -42,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_head(self) -> Path | None:
         """Sends the status and the headers. Returns the file, unless the request was refused."""
-        if self.headers["Authorization"] != f"Bearer {self.server.token}":
+        if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             self.send_error(HTTPStatus.UNAUTHORIZED)
             return None
         route = self.server.route.fullmatch(self.path)
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--token", required=True)
+    parser.add_argument("--token", help="makes the repository a gated one")
     parser.add_argument("--pause", type=float, default=0, help="seconds after each MiB")
     parser.add_argument("--tls", type=Path, help="a folder with tls.crt and tls.key")
     Hub(parser.parse_args()).serve_forever()

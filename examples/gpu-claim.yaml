@@ -1,4 +1,5 @@
-# A GPU through dynamic resource allocation. Needs Kubernetes 1.34 and NVIDIA's DRA driver.
+# A GPU through dynamic resource allocation.
+# Needs Kubernetes 1.34 and NVIDIA's DRA driver.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

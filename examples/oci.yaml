@@ -1,5 +1,6 @@
-# The model is the folder /models of an image, mounted as an image volume. The cluster needs the
-# ImageVolume feature gate and a container runtime that supports it. The tests do not run this.
+# The model is the folder /models of an image, mounted as an image volume.
+# Needs Kubernetes 1.33, the ImageVolume feature gate and a container runtime that supports it.
+# The gate exists from 1.31, but there the restricted Pod Security level refuses such a volume.
 apiVersion: serving.inferrum.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -29,7 +29,8 @@ GZIP_HEADER = bytes([0x1F, 0x8B, 8, 0, 0, 0, 0, 0, 0, 0xFF])
 
 class Layer(NamedTuple):
     diff_id: str
-    compressed: Path
+    blob: Path
+    kind: str
 
 
 def encode(document: object) -> bytes:
@@ -77,7 +78,7 @@ def write_gzip(chunks: Iterator[bytes], level: int, output: BinaryIO) -> None:
     output.write(deflate(b"", zlib.Z_FINISH) + struct.pack("<II", checksum, size % 2**32))
 
 
-def pack_layer(root: Path, cache: Path) -> Layer:
+def compressed_layer(root: Path, cache: Path) -> Layer:
     """The cache is keyed by a layer's contents, so it cannot be stale."""
     digest, size = hashlib.sha256(), 0
     for chunk in tar_chunks(root):
@@ -89,7 +90,18 @@ def pack_layer(root: Path, cache: Path) -> Layer:
         with partial.open("wb") as output:
             write_gzip(tar_chunks(root), 1 if size > FAST_ABOVE_BYTES else 6, output)
         partial.rename(compressed)
-    return Layer("sha256:" + digest.hexdigest(), compressed)
+    return Layer("sha256:" + digest.hexdigest(), compressed, "layer.v1.tar+gzip")
+
+
+def plain_layer(root: Path, scratch: Path) -> Layer:
+    """Not compressed: for an archive that is imported once, on this host."""
+    digest, partial = hashlib.sha256(), scratch / "layer.part"
+    with partial.open("wb") as output:
+        for chunk in tar_chunks(root):
+            digest.update(chunk)
+            output.write(chunk)
+    blob = partial.rename(scratch / f"{digest.hexdigest()}.tar")
+    return Layer("sha256:" + digest.hexdigest(), blob, "layer.v1.tar")
 
 
 def write_archive(layers: list[Layer], name: str, settings: object, tar: tarfile.TarFile) -> None:
@@ -116,7 +128,7 @@ def write_archive(layers: list[Layer], name: str, settings: object, tar: tarfile
         "schemaVersion": 2,
         "mediaType": MEDIA_TYPE + "manifest.v1+json",
         "config": add_blob("config.v1+json", io.BytesIO(encode(config))),
-        "layers": [add_blob("layer.v1.tar+gzip", layer.compressed.open("rb")) for layer in layers],
+        "layers": [add_blob(layer.kind, layer.blob.open("rb")) for layer in layers],
     }
     descriptor = add_blob("manifest.v1+json", io.BytesIO(encode(manifest)))
     descriptor["annotations"] = {
@@ -129,19 +141,21 @@ def write_archive(layers: list[Layer], name: str, settings: object, tar: tarfile
 
 def build(args: argparse.Namespace, cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True)
-    layers = [pack_layer(root, cache) for root in args.roots]
-    for unused in set(cache.glob("*.tar.*")) - {layer.compressed for layer in layers}:
+    pack = plain_layer if args.uncompressed else compressed_layer
+    form = "uncompressed" if args.uncompressed else "compressed"
+    layers = [pack(root, cache) for root in args.roots]
+    for unused in set(cache.glob("*.tar.*")) - {layer.blob for layer in layers}:
         unused.unlink()
 
-    megabytes = sum(layer.compressed.stat().st_size for layer in layers) / 1e6
+    megabytes = sum(layer.blob.stat().st_size for layer in layers) / 1e6
     if args.max_megabytes is not None and megabytes > args.max_megabytes:
-        sys.exit(f"{args.name} is {megabytes:.1f} MB compressed, above {args.max_megabytes:g} MB")
+        sys.exit(f"{args.name} is {megabytes:.1f} MB {form}, above {args.max_megabytes:g} MB")
     settings = {"Entrypoint": [args.entrypoint], "Env": args.env, "User": args.user}
     partial = args.archive.with_suffix(".part")
     with tarfile.TarFile(partial, "w", copybufsize=CHUNK_BYTES) as tar:
         write_archive(layers, args.name, settings, tar)
     partial.rename(args.archive)
-    print(f"{args.archive}: {args.name}, {megabytes:.1f} MB compressed")
+    print(f"{args.archive}: {args.name}, {megabytes:.1f} MB {form}")
 
 
 def main() -> None:
@@ -152,7 +166,8 @@ def main() -> None:
     parser.add_argument("--entrypoint", required=True)
     parser.add_argument("--user", required=True, help="UID:GID")
     parser.add_argument("--env", action="append", default=[], help="NAME=VALUE")
-    parser.add_argument("--max-megabytes", type=float, help="fail above this compressed size")
+    parser.add_argument("--max-megabytes", type=float, help="fail if the layers are larger")
+    parser.add_argument("--uncompressed", action="store_true", help="quick to pack and to import")
     parser.add_argument("--cache", type=Path, help="a folder for this image's compressed layers")
     args = parser.parse_args()
     if platform.machine() not in ARCHITECTURES:
@@ -163,7 +178,7 @@ def main() -> None:
 
     # A failed build must not leave the previous image to be taken for the new one.
     args.archive.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=args.archive.parent) as scratch:
         build(args, args.cache or Path(scratch))
 
 

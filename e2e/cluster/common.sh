@@ -4,11 +4,12 @@
 CLUSTER_SCRIPTS=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 export CLUSTER_DIR=${CLUSTER_DIR:-/var/cache/inferrum-cluster}
 TOOLS=$CLUSTER_DIR/tools # kept between clusters
-STATE=$CLUSTER_DIR/state # removed by down.sh
+# Removed by down.sh. Clusters with different names run side by side.
+STATE=$CLUSTER_DIR/state${CLUSTER_NAME:+-$CLUSTER_NAME}
 
 # The node's root is this unprivileged host user, so the kernel refuses it host-wide changes.
 NODE_ROOT_UID=1000000
-# CLUSTER_DIR as the node sees it. A fixed path lets the files in config/ be used as they are.
+# Where the node sees those two, as tools and state. The files in config/ name this path.
 NODE_DIR=/run/cluster
 NODE_PATH=$NODE_DIR/tools/conda/bin:$NODE_DIR/tools/bin:$NODE_DIR/tools/debian/usr/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
@@ -17,14 +18,36 @@ die() {
   exit 1
 }
 
-# wait_for SECONDS WHAT COMMAND...: repeats a command until it succeeds.
+PROGRESS_SECONDS=5
+
+# wait_for SECONDS WHAT COMMAND...: repeats a command until it succeeds. A long wait reports itself,
+# with the last line that the command printed.
 wait_for() {
-  local seconds=$1 what=$2 deadline=$((SECONDS + $1)) output
+  local seconds=$1 what=$2 started=$SECONDS reported=$SECONDS pause=0.25 output last_line
   shift 2
   until output=$("$@" 2>&1); do
-    ((SECONDS < deadline)) || die "gave up after $seconds s waiting for $what: $output"
-    sleep 0.25
+    ((SECONDS - started < seconds)) || die "gave up after $seconds s waiting for $what: $output"
+    if ((SECONDS - reported >= PROGRESS_SECONDS)); then
+      last_line=${output##*$'\n'}
+      echo "    waiting for $what ($((SECONDS - started)) s)${last_line:+: ${last_line:0:160}}" >&2
+      reported=$SECONDS
+      pause=1
+    fi
+    sleep "$pause"
   done
+}
+
+# with_progress WHAT COMMAND...: runs a command that may be silent for long, and reports it meanwhile.
+with_progress() {
+  local what=$1 caller=$BASHPID started=$SECONDS reporter status=0
+  shift
+  while sleep "$PROGRESS_SECONDS" &>/dev/null && kill -0 "$caller" 2>/dev/null; do
+    echo "    still $what ($((SECONDS - started)) s)"
+  done >&2 &
+  reporter=$!
+  "$@" || status=$?
+  { kill -KILL "$reporter" && wait "$reporter"; } 2>/dev/null || true
+  return "$status"
 }
 
 # Process ids are reused; an id and a start time name one process.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Gives the node two nvidia.com/gpu for as long as this runs. A container that asks for any gets
-# $CLUSTER_DIR/state/volumes/nvidia at /usr/local/nvidia.
+# volumes/nvidia of the cluster's state at /usr/local/nvidia.
 set -euo pipefail
 # shellcheck source=e2e/cluster/common.sh
 source "$(dirname "$0")/common.sh"

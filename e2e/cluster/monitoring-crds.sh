@@ -1,18 +1,17 @@
 #!/usr/bin/env bash
-# Installs prometheus-operator's CRDs from the folder $MONITORING_CRDS, and a stand-in for each kind
-# that is not there. Run under innet.
+# Creates those of prometheus-operator's CRDs that the cluster lacks: from the folder
+# $MONITORING_CRDS, or else as stand-ins. Each gets the label $CRD_LABEL.
+#
+#   monitoring-crds.sh [KIND...]
 set -euo pipefail
 
 # stand_in KIND PLURAL VERSION: stores any spec, unvalidated. A selector has one owner, as in the
 # real CRD.
 stand_in() {
-  local name=$2.monitoring.coreos.com
-  if ! kubectl get "crd/$name" >/dev/null 2>&1; then
-    echo "The $1 CRD is a stand-in."
-    kubectl create --filename - >/dev/null <<YAML
+  cat <<YAML
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: $name}
+metadata: {name: $2.monitoring.coreos.com}
 spec:
   group: monitoring.coreos.com
   scope: Namespaced
@@ -34,14 +33,35 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   x-kubernetes-map-type: atomic
 YAML
-  fi
-  kubectl wait --for=condition=Established "crd/$name" >/dev/null
 }
 
-if [[ -n ${MONITORING_CRDS:-} ]]; then
-  kubectl apply --server-side --filename "$MONITORING_CRDS" >/dev/null
-fi
-stand_in ServiceMonitor servicemonitors v1
-stand_in PrometheusRule prometheusrules v1
-stand_in Prometheus prometheuses v1
-stand_in PrometheusAgent prometheusagents v1alpha1
+# Takes the same arguments.
+definition() {
+  local file=${MONITORING_CRDS:-}/monitoring.coreos.com_$2.yaml
+  if [[ -n ${MONITORING_CRDS:-} && -f $file ]]; then
+    cat "$file"
+  else
+    echo "The $1 CRD is a stand-in." >&2
+    stand_in "$@"
+  fi
+}
+
+declare -A PLURAL_AND_VERSION=(
+  [ServiceMonitor]="servicemonitors v1"
+  [PrometheusRule]="prometheusrules v1"
+  [Prometheus]="prometheuses v1"
+  [PrometheusAgent]="prometheusagents v1alpha1"
+)
+
+(($# > 0)) || set -- "${!PLURAL_AND_VERSION[@]}"
+existing=$(kubectl get crds --no-headers 2>&1)
+names=()
+for kind; do
+  read -r plural version <<<"${PLURAL_AND_VERSION[$kind]}"
+  names+=("crd/$plural.monitoring.coreos.com")
+  grep --quiet "^$plural.monitoring.coreos.com " <<<"$existing" && continue
+  definition "$kind" "$plural" "$version" |
+    kubectl label --local --filename - "${CRD_LABEL:-inferrum.dev/test=true}" --output json |
+    kubectl create --filename - >/dev/null
+done
+kubectl wait --for=condition=Established "${names[@]}" >/dev/null

@@ -43,23 +43,20 @@ def relabeling(rule: Json) -> Json:
     return {RELABELING_FIELDS[field]: value for field, value in rule.items()}
 
 
-def scrape_job(monitor: Json, index: int, kubeconfig: str) -> Json:
+def scrape_job(monitor: Json, index: int, kubeconfig: str | None) -> Json:
     namespace, name = monitor["metadata"]["namespace"], monitor["metadata"]["name"]
     selector, endpoint = monitor["spec"]["selector"], monitor["spec"]["endpoints"][index]
     require_only(selector, {"matchLabels"})
     require_only(endpoint, {"port", "path", "interval", "honorLabels", "relabelings"})
+    discovery = {"role": "endpoints", "namespaces": {"names": [namespace]}}
+    if kubeconfig:
+        discovery["kubeconfig_file"] = kubeconfig
     return {
         "job_name": f"serviceMonitor/{namespace}/{name}/{index}",
         "metrics_path": endpoint["path"],
         "scrape_interval": endpoint.get("interval", DEFAULT_INTERVAL),
         "honor_labels": endpoint.get("honorLabels", False),
-        "kubernetes_sd_configs": [
-            {
-                "role": "endpoints",
-                "kubeconfig_file": kubeconfig,
-                "namespaces": {"names": [namespace]},
-            }
-        ],
+        "kubernetes_sd_configs": [discovery],
         "relabel_configs": [
             *(keep(f"service_label_{k}", v) for k, v in selector["matchLabels"].items()),
             keep("endpoint_port_name", endpoint["port"]),
@@ -74,7 +71,7 @@ def scrape_job(monitor: Json, index: int, kubeconfig: str) -> Json:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kubeconfig", help="how Prometheus reaches the API server")
+    parser.add_argument("kubeconfig", nargs="?", help="for a Prometheus outside the cluster")
     kubeconfig = parser.parse_args().kubeconfig
     monitor = json.load(sys.stdin)
     require_only(monitor["spec"], {"selector", "endpoints"})

@@ -28,7 +28,7 @@ start_node() {
   echo "0 $NODE_ROOT_UID 65536" >"/proc/$placeholder/gid_map"
 
   env -i -C / PATH="$NODE_PATH" HOME=/run CLUSTER_DIR="$CLUSTER_DIR" \
-    CONTROL_PLANE_ONLY="${CONTROL_PLANE_ONLY:-}" \
+    CLUSTER_NAME="${CLUSTER_NAME:-}" CONTROL_PLANE_ONLY="${CONTROL_PLANE_ONLY:-}" \
     setsid nsenter --target "$placeholder" --user \
     unshare --mount --net --pid --uts --ipc --cgroup --fork --kill-child --mount-proc \
     bash "$STATE/scripts/node/init.sh" </dev/null >"$STATE/log/init.log" 2>&1 &
@@ -51,10 +51,11 @@ innet=$CLUSTER_SCRIPTS/innet
 mkdir -p "$CLUSTER_DIR"
 exec 9>"$CLUSTER_DIR/lock"
 flock 9
-! is_up || die "a cluster is already up in $CLUSTER_DIR: e2e/cluster/down.sh stops it"
-"$CLUSTER_SCRIPTS/install-tools.sh"
+! is_up || die "a cluster is already up in $STATE: e2e/cluster/down.sh stops it"
+with_progress "installing the cluster's programs" "$CLUSTER_SCRIPTS/install-tools.sh" 9>&-
 lay_out_state
 start_node 9>&-
+exec 9>&-
 
 wait_for 120 "the API server" api_server_answers_or_node_died
 is_up || die "the node did not start: $(tail "$STATE/log/init.log")"

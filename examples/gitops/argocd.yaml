@@ -1,5 +1,5 @@
 # The operator, and a folder of InferenceServices, from your own repository.
-# Not run in the tests, whose cluster has no Argo CD.
+# Needs the CRDs of Argo CD, which the tests lack.
 apiVersion: argoproj.io/v1alpha1
 kind: Application
 metadata:

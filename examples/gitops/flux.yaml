@@ -1,5 +1,6 @@
 # The operator, and a folder of InferenceServices, from your own repository. Flux reads kstatus, so
-# it needs no health check. Not run in the tests, whose cluster has no Flux.
+# it needs no health check.
+# Needs the CRDs of Flux, which the tests lack.
 apiVersion: helm.toolkit.fluxcd.io/v2
 kind: HelmRelease
 metadata:

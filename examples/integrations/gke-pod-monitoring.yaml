@@ -1,5 +1,6 @@
 # For Google's Managed Service for Prometheus: scrapes every service of this namespace, with the
-# labels that the dashboard uses. Not run in the tests.
+# labels that the dashboard uses.
+# Needs the CRDs of GKE's managed collection, which the tests lack.
 apiVersion: monitoring.googleapis.com/v1
 kind: PodMonitoring
 metadata:

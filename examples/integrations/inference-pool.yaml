@@ -1,5 +1,6 @@
 # Puts a service's pods behind a Gateway. The endpoint picker, installed separately, reads their
-# vllm: metrics. Not run in the tests, whose cluster has no Gateway.
+# vllm: metrics.
+# Needs the CRDs of the Gateway API and its inference extension, which the tests lack.
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:

@@ -1,5 +1,6 @@
 # Scales by the requests in the engine: one pod for every 32 that run or wait. The queue alone would
-# fall to zero whenever there are enough pods. Not run in the tests, whose cluster has no KEDA.
+# fall to zero whenever there are enough pods.
+# Needs the CRDs of KEDA, which the tests lack.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

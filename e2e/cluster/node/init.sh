@@ -23,8 +23,9 @@ mount_file_systems() {
     mount -o remount,bind,ro "/sys/fs/cgroup/$controller"
   done
   mount -t tmpfs tmpfs /run
-  mkdir "$NODE_DIR"
-  mount --bind "$CLUSTER_DIR" "$NODE_DIR"
+  mkdir -p "$NODE_DIR"/{tools,state}
+  mount --bind "$TOOLS" "$NODE_DIR/tools"
+  mount --bind "$STATE" "$NODE_DIR/state"
   mount --bind "$NODE_DIR/state/var-lib" /var/lib
   mount --bind "$NODE_DIR/state/var-log" /var/log
   mount --bind "$NODE_DIR/state/config/resolv.conf" /etc/resolv.conf

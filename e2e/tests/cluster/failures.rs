@@ -1,78 +1,10 @@
-//! What a person sees, from `kubectl get infs` and `describe` alone, when a service cannot start.
+//! The failures that take the node's volume, a hub or a known API server to provoke.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::portable::failures::assert_reported;
 use crate::sources::start_hub;
-use crate::support::{NODE_IP, Namespace, SERVING, SETTLED, run, state_dir, tiny};
-
-/// Each case is a service's name and spec, its condition, and a part of that condition's message.
-fn assert_reported(ns: &Namespace, cases: &[(&str, Value, &str, &str)]) {
-    cases.iter().for_each(|(name, spec, ..)| ns.apply(name, spec.clone()));
-    for (name, _, condition, cause) in cases {
-        let message = ns.await_condition(name, condition);
-        assert!(message.contains(cause), "{name}: {message}");
-        let (_, reason) = condition.split_once('/').unwrap();
-        ns.await_event(name, reason, cause);
-        assert!(ns.kubectl(&format!("get infs/{name}")).contains(reason));
-    }
-}
-
-#[test]
-fn what_a_pod_waits_for_is_named_and_mends_when_it_comes() {
-    let ns = Namespace::new("waiting");
-    let volumes = json!([{"name": "ca", "secret": {"secretName": "ca"}}]);
-    let mounting = json!({"name": "runtime", "volumeMounts": [{"name": "ca", "mountPath": "/ca"}]});
-    let mounting = json!({"spec": {"volumes": volumes, "containers": [mounting]}});
-    assert_reported(
-        &ns,
-        &[
-            (
-                "gpus",
-                json!({"resources": {"limits": {"nvidia.com/gpu": 64}}}),
-                "Reconciling=True/Unschedulable",
-                "Insufficient nvidia.com/gpu",
-            ),
-            (
-                "image",
-                json!({"image": "localhost/absent:1"}),
-                "Reconciling=True/ImagePullFailed",
-                "localhost/absent:1",
-            ),
-            (
-                "typo",
-                json!({"image": "localhost/Absent:1"}),
-                "Stalled=True/InvalidImageName",
-                "lowercase",
-            ),
-            (
-                "claim",
-                json!({"model": {"uri": "pvc://later/tiny"}}),
-                "Reconciling=True/ClaimMissing",
-                "\"later\"",
-            ),
-            (
-                "secret",
-                tiny(json!({"model": {"secretRef": {"name": "hub"}}})),
-                "Reconciling=True/SecretMissing",
-                "\"hub\"",
-            ),
-            (
-                "volume",
-                tiny(json!({"podTemplate": mounting})),
-                "Reconciling=True/SecretMissing",
-                "\"ca\"",
-            ),
-        ],
-    );
-    run(&["e2e/cluster/claim.sh", ns.name, "later"]);
-    ns.kubectl("create secret generic hub");
-    ns.await_condition("claim", SERVING);
-    ns.await_condition("secret", SERVING);
-
-    ns.patch("infs/gpus", json!({"spec": {"rollout": {"progressDeadlineSeconds": 1}}}));
-    let message = ns.await_condition("gpus", "Stalled=True/ProgressDeadlineExceeded");
-    assert!(message.contains("Insufficient nvidia.com/gpu"), "{message}");
-}
+use crate::support::{NODE_IP, Namespace, SERVING, run, state_dir, tiny};
 
 #[test]
 fn the_runtimes_last_words_are_passed_on() {
@@ -123,42 +55,18 @@ fn the_runtimes_last_words_are_passed_on() {
 }
 
 #[test]
-fn a_bad_pod_template_stalls_its_own_service_by_name() {
-    let ns = Namespace::new("templates");
-    let pod = |spec: Value| json!({"replicas": 0, "podTemplate": {"spec": spec}});
-    let runtime =
-        |field: &str, value: Value| pod(json!({"containers": [{"name": "runtime", field: value}]}));
-    let invalid = "Stalled=True/InvalidSpec";
+fn a_missing_claim_and_a_cluster_without_image_volumes_are_named() {
+    let ns = Namespace::new("volumes");
+    let claim = json!({"model": {"uri": "pvc://later/tiny"}});
     let mut image = ns.example("oci.yaml");
     image["replicas"] = json!(0);
     assert_reported(
         &ns,
         &[
-            ("misspelt", pod(json!({"nodeSelectr": {}})), invalid, "podTemplate.spec.nodeSelectr"),
-            ("mistyped", pod(json!({"priority": "high"})), invalid, "podTemplate.spec.priority"),
-            (
-                "number",
-                runtime("env", json!([{"name": "A", "value": 1}])),
-                invalid,
-                "env[name=\"A\"].value",
-            ),
-            (
-                "quantity",
-                runtime("resources", json!({"limits": {"memory": "4GB"}})),
-                invalid,
-                "memory",
-            ),
-            (
-                "stranger",
-                pod(json!({"containers": [{"name": "runtme"}]})),
-                invalid,
-                "containers[1].image",
-            ),
-            ("port", runtime("args", json!(["--port=1"])), invalid, "may not set command or args"),
+            ("claim", claim, "Reconciling=True/ClaimMissing", "\"later\""),
             ("image", image, "Stalled=True/ImageVolumesUnavailable", "ImageVolume"),
         ],
     );
-    assert!(ns.get("servicemonitor/misspelt").is_object());
-    ns.apply("misspelt", pod(json!({"nodeSelector": {"a": "b"}})));
-    ns.await_condition("misspelt", SETTLED);
+    run(&["e2e/cluster/claim.sh", ns.name, "later"]);
+    ns.await_condition("claim", SERVING);
 }

@@ -34,13 +34,12 @@ impl Drop for Taint {
 fn install_emulator_as_the_driver(model: &str, ranks: u32) {
     let state = state_dir();
     let state = state.to_str().unwrap();
-    let target = std::env::var("CARGO_TARGET_DIR").unwrap_or_else(|_| "target".to_owned());
     let runtime = Background::start(
         "emulator",
         &[
             &format!("LD_LIBRARY_PATH={EMULATOR}"),
             &format!("CUDA_EMULATOR_DEVICES={ranks}"),
-            &format!("{target}/release/inferrum"),
+            &std::env::var("TEST_RUNTIME").unwrap(),
             "serve",
             &format!("{state}/volumes/{model}"),
             "--port=8091",

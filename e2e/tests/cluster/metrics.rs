@@ -111,6 +111,7 @@ fn a_prometheus_that_selects_by_label_gets_its_labels_or_is_named() {
     ns.kubectl("label namespace/selectors scraped-by=agent");
     let message = within(60, || ns.await_condition("chat", SELECTED));
     assert!(message.contains("PrometheusAgent selectors/main"), "{message}");
+    ns.kubectl("delete prometheusagent/main");
 }
 
 fn ask(url: &str) {
@@ -186,13 +187,16 @@ fn a_real_prometheus_has_every_request_and_the_operator_knows_it() {
     }
 
     // A new operator, which would make other pods, changes neither the pods nor the condition.
+    let tag =
+        "e2e/cluster/innode ctr -n k8s.io images tag localhost/inferrum:dev localhost/inferrum:two";
+    run(&Vec::from_iter(tag.split(' ')));
     let condition = || ns.get("infs/chat")["status"]["conditions"][3]["lastTransitionTime"].clone();
     let (pods, since) = (ns.pod_names("chat"), condition());
     let upgrade = [
         "--set",
         &values,
         "--set",
-        "runtime.podTemplate.metadata.labels.version=two,runtime.image=localhost/inferrum:dev-cuda",
+        "runtime.podTemplate.metadata.labels.version=two,runtime.image=localhost/inferrum:two",
     ];
     chart.change(&upgrade);
     let status = || {
@@ -231,7 +235,7 @@ fn a_real_prometheus_has_every_request_and_the_operator_knows_it() {
 
     // Every pod is replaced, and the condition still does not flap.
     chart.change(&[&upgrade[..], &["--set", "runtime.upgrade=Immediate"]].concat());
-    eventually(status, [json!(false), json!("localhost/inferrum:dev-cuda")]);
+    eventually(status, [json!(false), json!("localhost/inferrum:two")]);
     ns.await_condition("chat", SERVING);
     assert!(ns.pods("chat").iter().all(|pod| pod["metadata"]["labels"]["version"] == "two"));
     ns.await_condition("chat", SCRAPED);

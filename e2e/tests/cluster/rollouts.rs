@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::serving::assert_answers;
 use crate::support::{
     Namespace, Prometheus, SERVING, agent, assert_none_failed, during, eventually, stream, tiny,
 };
@@ -107,22 +106,6 @@ fn a_draining_pod_finishes_its_stream_and_is_still_scraped() {
         reply.starts_with("HTTP/1.1 200") && reply.contains("[DONE]") && !reply.contains("error"),
         "{reply}"
     );
-}
-
-#[test]
-fn a_broken_spec_leaves_the_old_pod_serving() {
-    let ns = Namespace::new("broken");
-    ns.apply("chat", json!({}));
-    ns.await_condition("chat", SERVING);
-    let pods = ns.pod_names("chat");
-
-    ns.apply("chat", json!({"model": {"uri": "pvc://models/misspelt"}}));
-    assert!(ns.await_condition("chat", "Stalled=True/ModelNotFound").contains("misspelt"));
-    assert_answers(&ns.url("chat"), "chat");
-
-    ns.apply("chat", json!({}));
-    ns.await_condition("chat", SERVING);
-    assert_eq!(ns.pod_names("chat"), pods);
 }
 
 /// A spec whose pods each take one of `count` devices, which are all that the node has.

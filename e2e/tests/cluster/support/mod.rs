@@ -3,6 +3,7 @@ mod http;
 mod load;
 mod namespace;
 pub mod operator;
+mod port_forward;
 mod process;
 mod prometheus;
 
@@ -13,6 +14,7 @@ pub use certificate::Certificate;
 pub use http::{chat_stream, complete_on_rank, curl, get};
 pub use load::{agent, assert_none_failed, during, stream};
 pub use namespace::Namespace;
+pub use port_forward::PortForward;
 pub use process::{Background, run, try_run};
 pub use prometheus::Prometheus;
 
@@ -35,13 +37,16 @@ pub fn eventually<T: PartialEq<E> + std::fmt::Debug, E: std::fmt::Debug>(
     expected: E,
 ) {
     let deadline = Instant::now() + PATIENCE;
+    let mut pause = Duration::from_millis(250);
     loop {
         let seen = observe();
         if seen == expected {
             return;
         }
         assert!(Instant::now() < deadline, "waited {PATIENCE:?} for {expected:?}, saw {seen:?}");
-        std::thread::sleep(Duration::from_millis(500));
+        // Most observations start a kubectl, which would take the cores from what it waits for.
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_secs(1));
     }
 }
 
@@ -61,11 +66,11 @@ pub fn within<T>(seconds: u64, wait: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The running cluster's folder. Panics outside `innet`, so no test can reach another cluster.
+/// The running cluster's folder. Panics outside `innet`, so that only portable tests can reach
+/// another cluster.
 pub fn state_dir() -> PathBuf {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let state = variable("CLUSTER_DIR").map(|dir| dir.join("state"));
-    state
+    variable("CLUSTER_STATE")
         .filter(|state| variable("KUBECONFIG").is_some_and(|config| config.starts_with(state)))
         .expect("these tests run only in the throwaway cluster: use e2e/test.sh")
 }

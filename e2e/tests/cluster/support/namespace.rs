@@ -1,26 +1,46 @@
 use std::any::Any;
+use std::io::BufReader;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{PoisonError, RwLock};
 
 use serde_json::{Value, json};
 
-use super::{eventually, run, state_dir, try_run};
+use super::{Background, eventually, run, state_dir, try_run};
 
 /// Held for writing by the tests that change a CRD or the operator itself.
 static CLUSTER: RwLock<()> = RwLock::new(());
 
-/// A test's own namespace. It enforces the `restricted` Pod Security level and has the claim
-/// `models`, and a Prometheus object `main` that selects its monitors and rules and no others.
+/// How long one watch lasts. Between two, [`eventually`] looks at its deadline.
+const WATCH_TIMEOUT: &str = "--request-timeout=20s";
+
+/// A test's own namespace. It enforces the `restricted` Pod Security level, and has a Prometheus
+/// object `main` that selects its monitors and rules and no others.
 pub struct Namespace {
     pub name: &'static str,
     _turn: Box<dyn Any>,
 }
 
 impl Namespace {
+    /// On any cluster: the next of those that `e2e/named/test.sh` has made. It has the tiny model
+    /// in the ConfigMap `tiny`.
+    pub fn portable() -> Self {
+        static TAKEN: AtomicUsize = AtomicUsize::new(0);
+        let release = std::env::var("TEST_RELEASE").expect("run these tests with e2e/test.sh");
+        let name = format!("{release}-{}", TAKEN.fetch_add(1, Ordering::Relaxed) + 1);
+        let ns = Self::with_prometheus(name.leak(), Box::new(()));
+        // One by one: given the folder, kubectl would skip the links in it.
+        let files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+            .map(|file| format!("testdata/families/llama3/{file}"));
+        ns.kubectl(&format!("create configmap tiny --from-file {}", files.join(",")));
+        ns
+    }
+
+    /// On the throwaway cluster. It has the node's volume as the claim `models`.
     pub fn new(name: &'static str) -> Self {
         Self::create(name, Box::new(CLUSTER.read().unwrap_or_else(PoisonError::into_inner)))
     }
 
-    /// No other test runs while this one lives.
+    /// The same, and no other test uses that cluster while this one lives.
     pub fn exclusive(name: &'static str) -> Self {
         Self::create(name, Box::new(CLUSTER.write().unwrap_or_else(PoisonError::into_inner)))
     }
@@ -30,8 +50,14 @@ impl Namespace {
         run(&["kubectl", "create", "namespace", name]);
         run(&["kubectl", "label", "ns", name, "pod-security.kubernetes.io/enforce=restricted"]);
         run(&["e2e/cluster/claim.sh", name, "models"]);
+        Self::with_prometheus(name, turn)
+    }
+
+    fn with_prometheus(name: &'static str, turn: Box<dyn Any>) -> Self {
         let ns = Self { name, _turn: turn };
-        ns.scraper("Prometheus", json!({"serviceMonitorSelector": {}, "ruleSelector": {}}));
+        // Paused, so that a cluster's own prometheus-operator starts nothing for it.
+        let spec = json!({"paused": true, "serviceMonitorSelector": {}, "ruleSelector": {}});
+        ns.scraper("Prometheus", spec);
         ns
     }
 
@@ -135,20 +161,25 @@ impl Namespace {
     #[track_caller]
     pub fn await_condition(&self, service: &str, expected: &str) -> String {
         let (type_, _) = expected.split_once('=').unwrap();
-        let mut message = String::new();
-        let observe = || {
-            let service = self.get(&format!("infs/{service}"));
-            let condition =
-                service["status"]["conditions"].as_array()?.iter().find(|condition| {
-                    condition["type"] == type_
-                        && condition["observedGeneration"] == service["metadata"]["generation"]
-                })?;
-            message = condition["message"].as_str()?.to_owned();
-            let (status, reason) = (condition["status"].as_str()?, condition["reason"].as_str()?);
-            Some(format!("{type_}={status}/{reason}"))
+        let mut message = None;
+        let watch = || {
+            let mut seen = None;
+            let line = format!(
+                "kubectl get infs/{service} --namespace {} --watch {WATCH_TIMEOUT} --output json",
+                self.name
+            );
+            let (_kubectl, output) = Background::piped(&Vec::from_iter(line.split(' ')));
+            let versions = serde_json::Deserializer::from_reader(BufReader::new(output));
+            for version in versions.into_iter::<Value>().map_while(Result::ok) {
+                (seen, message) = current_condition(&version, type_).unzip();
+                if seen.as_deref() == Some(expected) {
+                    break;
+                }
+            }
+            seen
         };
-        eventually(observe, Some(expected.to_owned()));
-        message
+        eventually(watch, Some(expected.to_owned()));
+        message.unwrap()
     }
 
     /// The address of a Service. The tests are in the cluster's network but do not use its DNS.
@@ -172,6 +203,16 @@ impl Namespace {
     }
 }
 
+/// A condition that is about the current spec, as `Ready=True/Serving`, and its message.
+fn current_condition(service: &Value, type_: &str) -> Option<(String, String)> {
+    let condition = service["status"]["conditions"].as_array()?.iter().find(|condition| {
+        condition["type"] == type_
+            && condition["observedGeneration"] == service["metadata"]["generation"]
+    })?;
+    let (status, reason) = (condition["status"].as_str()?, condition["reason"].as_str()?);
+    Some((format!("{type_}={status}/{reason}"), condition["message"].as_str()?.to_owned()))
+}
+
 impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -185,7 +226,6 @@ impl Drop for Namespace {
             }
         }
         // Frees the cores for the other tests.
-        let _ =
-            self.try_kubectl("delete infs,prometheuses,prometheusagents --all --wait=false", "");
+        let _ = self.try_kubectl("delete infs,prometheuses --all --wait=false", "");
     }
 }

@@ -1,7 +1,7 @@
 //! Commands, run from the repository's root.
 
 use std::io::Write;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 fn command(words: &[&str]) -> Command {
     let mut command = Command::new("env");
@@ -39,6 +39,13 @@ impl Background {
     pub fn start(name: &str, words: &[&str]) -> Self {
         let log = std::fs::File::create(super::state_dir().join(format!("log/{name}.log")));
         Self(command(words).stderr(log.unwrap()).spawn().unwrap())
+    }
+
+    /// Also returns its standard output.
+    pub fn piped(words: &[&str]) -> (Self, ChildStdout) {
+        let mut child = command(words).stdout(Stdio::piped()).spawn().unwrap();
+        let output = child.stdout.take().unwrap();
+        (Self(child), output)
     }
 }
 

@@ -2,12 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Namespace, SERVING, SETTLED, state_dir, tiny, try_run};
+use super::tiny;
+use crate::support::{Namespace, SERVING, SETTLED, try_run};
 
 #[test]
 fn helm_and_kubectl_wait_for_the_current_spec_and_helm_gives_up_on_a_stalled_one() {
-    let ns = Namespace::new("helm-wait");
-    let chart = state_dir().join("chart");
+    let ns = Namespace::portable();
+    let chart = std::env::temp_dir().join("chart");
     std::fs::create_dir_all(chart.join("templates")).unwrap();
     std::fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: model, version: 1.0.0}")
         .unwrap();
@@ -31,7 +32,9 @@ fn helm_and_kubectl_wait_for_the_current_spec_and_helm_gives_up_on_a_stalled_one
         install(tiny(json!({"model": {"name": name}}))).unwrap();
         assert_only_serves(name);
     }
-    let error = install(json!({"model": {"uri": "pvc://models/misspelt"}})).unwrap_err();
+    let mut broken = tiny(json!({}));
+    broken["model"]["uri"] = json!("pvc://models/misspelt");
+    let error = install(broken).unwrap_err();
     assert!(error.contains("Failed") && !error.contains("deadline"), "{error}");
 
     install(tiny(json!({"model": {"name": "second"}}))).unwrap();
@@ -65,7 +68,7 @@ fn argo_health(service: &Value) -> String {
 
 #[test]
 fn argo_cds_health_check_knows_every_state() {
-    let ns = Namespace::new("argo");
+    let ns = Namespace::portable();
     let assert_health = |service: &Value, expected: &str| {
         let health = argo_health(service);
         assert!(health.starts_with(expected), "{health}");

@@ -6,7 +6,7 @@ use crate::support::{Namespace, SETTLED};
 
 #[test]
 fn mistakes_are_refused_with_the_fields_name() {
-    let ns = Namespace::new("mistakes");
+    let ns = Namespace::portable();
     let uri = |uri: &str| json!({"model": {"uri": uri}});
     let model = |field: &str, value| json!({"model": {"uri": "hf://a/b", field: value}});
     let memory = |amount| json!({"resources": {"limits": {"memory": amount}}});
@@ -82,7 +82,7 @@ fn mistakes_are_refused_with_the_fields_name() {
 
 #[test]
 fn ranks_must_equal_the_whole_gpus_that_they_run_on() {
-    let ns = Namespace::new("ranks");
+    let ns = Namespace::portable();
     let gpus = |amount| json!({"limits": {"nvidia.com/gpu": amount}});
     let apply = |device: &str, resources: &Value| {
         let engine = json!({"device": device, "attentionDP": 2});
@@ -127,7 +127,7 @@ fn ranks_must_equal_the_whole_gpus_that_they_run_on() {
 
 #[test]
 fn the_pools_ranks_must_equal_its_gpus_whichever_it_inherits() {
-    let ns = Namespace::new("pool-ranks");
+    let ns = Namespace::portable();
     let gpus = |amount| json!({"limits": {"nvidia.com/gpu": amount}});
     let ranks = |count| json!({"attentionDP": count});
     for (prefill, is_valid) in [
@@ -153,32 +153,8 @@ fn the_pools_ranks_must_equal_its_gpus_whichever_it_inherits() {
 }
 
 #[test]
-fn every_example_applies_and_reads_back_as_written() {
-    let ns = Namespace::new("examples");
-    let objects = |flags: &str| {
-        let json = ns.kubectl(&format!("apply --filename examples --output json {flags}"));
-        serde_json::from_str::<Value>(&json).unwrap()["items"].as_array().unwrap().clone()
-    };
-    let (written, stored) = (objects("--dry-run=client"), objects("--dry-run=server"));
-    let services: Vec<_> =
-        written.iter().zip(stored).filter(|(it, _)| it["kind"] == "InferenceService").collect();
-    assert!(services.len() >= 9);
-    for (written, stored) in services {
-        let mut spec = written["spec"].clone();
-        spec.as_object_mut().unwrap().entry("replicas").or_insert(json!(1));
-        assert_eq!(stored["spec"], spec);
-        // The failures' tests have this one.
-        if !spec["model"]["uri"].as_str().unwrap().starts_with("oci://") {
-            spec["replicas"] = json!(0);
-            ns.apply("example", spec);
-            ns.await_condition("example", SETTLED);
-        }
-    }
-}
-
-#[test]
 fn unusual_but_valid_specs_are_accepted() {
-    let ns = Namespace::new("unusual");
+    let ns = Namespace::portable();
     let claim = json!({"name": "a", "resourceClaimName": "b.c", "request": "d"});
     for mut spec in [
         json!({"model": {"uri": "hf://Org_1/name-3.1@refs/pr/7"}}),

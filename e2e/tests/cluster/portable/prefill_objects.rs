@@ -16,7 +16,7 @@ fn templates(ns: &Namespace) -> [Value; 2] {
 
 #[test]
 fn the_pool_is_scaled_changed_and_pruned_apart_from_the_serving_pods() {
-    let ns = Namespace::new("pool-objects");
+    let ns = Namespace::portable();
     let unschedulable = json!({"spec": {"nodeSelector": {"no": "such"}}});
     ns.apply("chat", json!({"podTemplate": unschedulable, "prefill": {}}));
     eventually(|| replicas(&ns), [1, 1]);
@@ -53,7 +53,7 @@ fn the_pool_is_scaled_changed_and_pruned_apart_from_the_serving_pods() {
 
 #[test]
 fn drift_in_the_pool_is_repaired() {
-    let ns = Namespace::new("pool-drift");
+    let ns = Namespace::portable();
     ns.apply("chat", json!({"replicas": 0, "prefill": {}}));
     ns.await_condition("chat", SETTLED);
     for (kind, patch) in [
@@ -72,7 +72,7 @@ fn drift_in_the_pool_is_repaired() {
 
 #[test]
 fn a_pool_that_cannot_be_made_stalls_by_name() {
-    let ns = Namespace::new("pool-mistakes");
+    let ns = Namespace::portable();
     ns.apply("chat", json!({"replicas": 0}));
     ns.await_condition("chat", SETTLED);
     let without_pool = templates(&ns);

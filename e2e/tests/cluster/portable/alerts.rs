@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Namespace, SETTLED, eventually, run, state_dir};
+use crate::support::{Namespace, SETTLED, eventually, run};
 
-const SERVICE: &str = r#"namespace="alerts",inferenceservice="chat""#;
 /// Prometheus would run this as a template, were it not escaped.
 const TEAM: &str = r#"{{ $value }} "a" {{{"#;
 
@@ -89,17 +88,19 @@ const STORIES: [Story; 12] = [
     ),
 ];
 
-fn test_of((alert, pod, series): &Story, rules: &[Value]) -> Value {
+fn test_of((alert, pod, series): &Story, rules: &[Value], namespace: &str) -> Value {
     let rule = rules.iter().find(|rule| rule["alert"] == *alert).unwrap();
-    let mut labels = json!({"namespace": "alerts", "inferenceservice": "chat", "team": TEAM, "severity": rule["labels"]["severity"]});
+    let mut labels = json!({"namespace": namespace, "inferenceservice": "chat", "team": TEAM, "severity": rule["labels"]["severity"]});
     if let Some(pod) = pod {
         labels["pod"] = json!(pod);
     }
     let inputs = series.iter().flat_map(|(start, values)| {
         let pod = if start.contains("pod=") { "" } else { r#"pod="a","# };
+        let series_in =
+            |namespace| format!(r#"{start}{pod}namespace="{namespace}",inferenceservice="chat"}}"#);
         // A namesake in another namespace is at fault throughout, and must not count.
-        let other = json!({"series": format!("{start}{pod}{}}}", SERVICE.replace("alerts", "other")), "values": "0+1000x90"});
-        [json!({"series": format!("{start}{pod}{SERVICE}}}"), "values": values}), other]
+        let other = json!({"series": series_in("other"), "values": "0+1000x90"});
+        [json!({"series": series_in(namespace), "values": values}), other]
     });
     let firing = json!([{"exp_labels": labels, "exp_annotations": rule["annotations"]}]);
     let checks = [("29m", json!([])), ("58m", firing), ("75m", json!([]))]
@@ -109,7 +110,7 @@ fn test_of((alert, pod, series): &Story, rules: &[Value]) -> Value {
 
 #[test]
 fn every_alert_fires_and_clears_and_none_is_left_at_zero_replicas() {
-    let ns = Namespace::new("alerts");
+    let ns = Namespace::portable();
     // Its pod never starts, and need not.
     let unschedulable = json!({"spec": {"nodeSelector": {"no": "such"}}});
     ns.apply(
@@ -124,8 +125,8 @@ fn every_alert_fires_and_clears_and_none_is_left_at_zero_replicas() {
     }
 
     let [rule_file, test_file] =
-        ["rules.json", "rules-test.json"].map(|file| state_dir().join(file));
-    let tests = STORIES.each_ref().map(|story| test_of(story, &rules));
+        ["rules.json", "rules-test.json"].map(|file| std::env::temp_dir().join(file));
+    let tests = STORIES.each_ref().map(|story| test_of(story, &rules, ns.name));
     std::fs::write(&rule_file, spec().to_string()).unwrap();
     std::fs::write(&test_file, json!({"rule_files": [rule_file], "tests": tests}).to_string())
         .unwrap();

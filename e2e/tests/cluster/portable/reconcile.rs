@@ -1,14 +1,13 @@
 //! What the operator does to objects. These services have no pods, which keeps the tests quick.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
-use crate::support::{Namespace, SETTLED, eventually, operator, within};
+use super::tiny;
+use crate::support::{Namespace, SETTLED, eventually, within};
 
 #[test]
 fn drift_is_repaired_and_other_owners_fields_are_kept() {
-    let ns = Namespace::new("drift");
+    let ns = Namespace::portable();
     ns.apply("chat", json!({"replicas": 0}));
     ns.await_condition("chat", SETTLED);
     ns.kubectl("label deployment/chat team=search");
@@ -65,7 +64,7 @@ fn drift_is_repaired_and_other_owners_fields_are_kept() {
 
 #[test]
 fn a_field_removed_from_the_spec_is_removed_from_its_object() {
-    let ns = Namespace::new("removal");
+    let ns = Namespace::portable();
     let release = || ns.get("servicemonitor/chat")["metadata"]["labels"]["release"].clone();
     ns.apply("chat", json!({"replicas": 0, "monitoring": {"labels": {"release": "prom"}}}));
     eventually(release, "prom");
@@ -83,57 +82,8 @@ fn a_field_removed_from_the_spec_is_removed_from_its_object() {
 }
 
 #[test]
-fn a_settled_service_causes_no_write() {
-    let ns = Namespace::exclusive("settled");
-    // The API server respells both quantities.
-    let requests = json!({"cpu": "0.5", "memory": "1.5Gi"});
-    let claims = json!([{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}]);
-    let resources = json!({"requests": requests, "claims": claims});
-    // And it drops or adds to each of these.
-    let runtime = json!({
-        "name": "runtime",
-        "env": [{"name": "A", "value": ""}, {"name": "B", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
-        "ports": [{"containerPort": 9}],
-        "volumeMounts": [{"name": "tmp", "mountPath": "/a", "readOnly": false}],
-    });
-    let pod = json!({"hostNetwork": false, "nodeSelector": {}, "initContainers": [], "containers": [runtime]});
-    ns.apply("chat", json!({"replicas": 0, "resources": resources, "podTemplate": {"spec": pod}}));
-    ns.await_condition("chat", SETTLED);
-    ns.await_condition("chat", "MetricsExported=Unknown/NoReadyPods");
-    ns.apply("split", json!({"replicas": 0, "prefill": {}}));
-    ns.await_condition("split", SETTLED);
-    ns.apply("serving", crate::support::tiny(json!({"replicas": 2})));
-    ns.await_condition("serving", "Ready=True/Serving");
-    ns.await_condition("serving", "MetricsExported=True/Selected");
-    let requests_once_quiet = || {
-        let mut requests = Vec::new();
-        let is_quiet = || {
-            requests = operator::requests(ns.name);
-            std::thread::sleep(Duration::from_secs(3));
-            requests == operator::requests(ns.name)
-        };
-        eventually(is_quiet, true);
-        requests
-    };
-    let before = requests_once_quiet();
-    assert!(before.iter().any(|verb| verb == "patch"), "the audit log shows writes");
-
-    let assert_reconciles_after = |nudge: &dyn Fn()| {
-        let count = operator::requests(ns.name).len();
-        nudge();
-        eventually(|| operator::requests(ns.name).len() > count, true);
-    };
-    assert_reconciles_after(&|| {
-        drop(ns.kubectl("annotate infs/chat infs/split service/chat nudge=1"))
-    });
-    assert_reconciles_after(&operator::restart);
-    let since = requests_once_quiet().split_off(before.len());
-    assert!(since.iter().all(|verb| verb == "list"), "{since:?}");
-}
-
-#[test]
 fn someone_elses_object_is_reported_and_left_alone() {
-    let ns = Namespace::new("conflict");
+    let ns = Namespace::portable();
     ns.kubectl("create deployment chat --image theirs:1 --replicas 0");
     eventually(|| ns.get("deployment/chat")["status"]["observedGeneration"].clone(), 1);
     let theirs = ns.get("deployment/chat");
@@ -151,7 +101,7 @@ fn someone_elses_object_is_reported_and_left_alone() {
 
 #[test]
 fn a_spec_that_kubernetes_refuses_stalls_with_its_message() {
-    let ns = Namespace::new("refused");
+    let ns = Namespace::portable();
     let resources = json!({"requests": {"cpu": 2}, "limits": {"cpu": 1}});
     ns.apply("chat", json!({"replicas": 0, "resources": resources}));
     let message = ns.await_condition("chat", "Stalled=True/InvalidSpec");
@@ -162,7 +112,7 @@ fn a_spec_that_kubernetes_refuses_stalls_with_its_message() {
 
 #[test]
 fn any_valid_name_works() {
-    let ns = Namespace::new("names");
+    let ns = Namespace::portable();
     let long = "x".repeat(253);
     let names = ["chat", "chat-metrics", "llama-3.1-8b", "7b", &long];
     for name in names {
@@ -174,7 +124,7 @@ fn any_valid_name_works() {
     }
     assert_eq!(ns.kubectl("get services --output name").lines().count(), 2 * names.len());
 
-    ns.apply(&long, crate::support::tiny(json!({})));
+    ns.apply(&long, tiny(json!({})));
     ns.await_condition(&long, "MetricsExported=True/Selected");
     ns.await_event(&long, "Serving", "1 of 1");
 }
