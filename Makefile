@@ -1,5 +1,6 @@
 # Each target does its own set-up. docs/development.md describes them.
-.PHONY: build image image-cuda emulator demo test lint test-build test-model test-unit test-emulator test-clients test-cluster bench
+.PHONY: build image image-cuda emulator gpu-kit demo bench lint test test-build test-model \
+  test-emulator test-unit test-clients test-gpu-kit test-versions test-cluster
 .NOTPARALLEL:
 
 TOOL := scripts/tool.sh
@@ -23,15 +24,15 @@ image-cuda: build
 emulator:
 	runtime/cuda/emulator/build.sh
 
-demo:
-	@if e2e/cluster/check.sh; then \
-	  $(MAKE) image && e2e/demo.sh; \
-	else \
-	  echo "Serving the model on this host instead, without Kubernetes or Prometheus."; \
-	  $(MAKE) build && e2e/demo-local.sh; \
-	fi
+gpu-kit: build
+	scripts/gpu-kit.sh
 
-test: lint test-emulator test-unit test-clients test-cluster
+demo:
+	e2e/demo.sh
+
+bench: build
+	cargo build --release --locked --examples
+	e2e/bench/run.sh
 
 lint:
 	cargo fmt --all --check
@@ -42,10 +43,12 @@ lint:
 	$(TOOL) ruff format --check $(PYTHON_SCRIPTS)
 	$(TOOL) mypy $(PYTHON_SCRIPTS)
 	$(TOOL) helm lint --strict charts/inferrum
+	$(TOOL) actionlint -shellcheck '$(TOOL) shellcheck'
 
-# Everything that the tests run is compiled here, once.
+test: lint test-emulator test-unit test-clients test-gpu-kit test-versions test-cluster
+
 test-build:
-	cargo test --locked --workspace --no-run
+	cargo build --locked --workspace --bins --tests
 
 # The tests themselves stay offline.
 test-model: test-build
@@ -67,15 +70,12 @@ test-unit: test-model emulator
 test-clients: test-model
 	e2e/clients/test.sh $(BINARIES)/inferrum
 
-test-cluster:
-	@if e2e/cluster/check.sh; then \
-	  $(MAKE) image image-cuda emulator && e2e/test.sh; \
-	elif [ -n "$$CI" ]; then \
-	  echo "CI never skips the cluster tests." >&2; exit 1; \
-	else \
-	  echo "The cluster tests did NOT run. Only its unit tests cover the operator on this host."; \
-	fi
+test-gpu-kit: test-build
+	scripts/gpu-kit.sh
+	gpu-kit/test.sh
 
-bench: build
-	cargo build --release --locked --examples
-	e2e/bench/run.sh
+test-versions: test-build
+	e2e/versions.sh
+
+test-cluster: test-build
+	e2e/test.sh
