@@ -10,6 +10,14 @@ use inferrum_model::{
 
 use crate::error::{Error, Result};
 
+/// How much of a model to fetch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contents {
+    Whole,
+    /// The config, and whichever of the other small files there are.
+    WithoutWeights,
+}
+
 pub const OPTIONAL: [&str; 4] =
     [TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_FILE];
 

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 use crate::ErrorKind::{InvalidSettings, NotFound, Unavailable};
 use crate::cache::{Cache, Writer};
 use crate::error::{Error, Result};
+use crate::files::Contents;
 use crate::progress::Progress;
 use crate::remote::{Remote, RemoteFile, Retries, within};
 use crate::{files, transfer};
@@ -21,9 +22,9 @@ const PARALLEL_LOOKUPS: usize = 16;
 /// How often a download starts, if its files keep changing.
 const ROUNDS: usize = 3;
 
-pub async fn fetch<R: Remote>(mut remote: R, cache: &Cache) -> Result<PathBuf> {
+pub async fn fetch<R: Remote>(mut remote: R, cache: &Cache, contents: Contents) -> Result<PathBuf> {
     cache.share();
-    let error = match current(&mut remote, cache).await {
+    let error = match current(&mut remote, cache, contents).await {
         Ok(folder) => return Ok(folder),
         Err(error) => error,
     };
@@ -37,11 +38,11 @@ pub async fn fetch<R: Remote>(mut remote: R, cache: &Cache) -> Result<PathBuf> {
     }
 }
 
-async fn current<R: Remote>(remote: &mut R, cache: &Cache) -> Result<PathBuf> {
+async fn current<R: Remote>(remote: &mut R, cache: &Cache, contents: Contents) -> Result<PathBuf> {
     // With a model to fall back on, an outage should delay the start as little as it can.
     let mut revision = pin(remote, cache.last_complete().is_none()).await?;
     for _ in 0..ROUNDS {
-        let result = Snapshot { remote: &*remote, cache, revision: &revision }.fill().await;
+        let result = Snapshot { remote: &*remote, cache, revision: &revision }.fill(contents).await;
         if R::IS_MUTABLE
             && let Ok(latest) = pin(remote, false).await
             && latest != revision
@@ -51,7 +52,10 @@ async fn current<R: Remote>(remote: &mut R, cache: &Cache) -> Result<PathBuf> {
             continue;
         }
         result?;
-        if let Err(error) = cache.remember(&revision).await {
+        // The reference must go on leading to a snapshot that can be served.
+        if contents == Contents::Whole
+            && let Err(error) = cache.remember(&revision).await
+        {
             warn!("{error}; the model may not start while {} is down", R::NAME);
         }
         return Ok(cache.snapshot(&revision));
@@ -76,7 +80,7 @@ struct Snapshot<'a, R> {
 }
 
 impl<R: Remote> Snapshot<'_, R> {
-    async fn fill(&self) -> Result<()> {
+    async fn fill(&self, contents: Contents) -> Result<()> {
         let folder = self.cache.snapshot(self.revision);
         let found = try_join_all(files::fixed_names().map(|name| self.find(name))).await?;
         let mut small: BTreeMap<_, _> =
@@ -87,6 +91,10 @@ impl<R: Remote> Snapshot<'_, R> {
         self.store(vec![config], false).await?;
         // An unsupported model is refused before anything large is fetched.
         Config::load(&folder).map_err(Error::invalid_model)?;
+        if contents == Contents::WithoutWeights {
+            small.retain(|name, _| name != WEIGHTS_FILE && name != WEIGHTS_INDEX_FILE);
+            return self.store(small.into_values().collect(), false).await;
+        }
 
         small.get(TOKENIZER_FILE).ok_or_else(|| absent(TOKENIZER_FILE))?;
         let single = small.remove(WEIGHTS_FILE);

@@ -6,6 +6,7 @@ use anyhow::Context;
 
 use crate::ErrorKind::{InvalidSettings, NotFound};
 use crate::error::Result;
+use crate::files::Contents;
 use crate::hub::Repository;
 use crate::s3::Prefix;
 
@@ -50,10 +51,23 @@ impl Source {
     /// The folder with the model's files, downloaded if need be. A download into a cache that is
     /// shared with other users loosens the umask of the process to match.
     pub async fn fetch(self) -> anyhow::Result<PathBuf> {
+        self.fetch_contents(Contents::Whole).await
+    }
+
+    /// Like [`Self::fetch`], for a model that needs only its config.
+    pub async fn fetch_without_weights(self) -> anyhow::Result<PathBuf> {
+        self.fetch_contents(Contents::WithoutWeights).await
+    }
+
+    async fn fetch_contents(self, contents: Contents) -> anyhow::Result<PathBuf> {
         match self {
             Self::Folder(folder) => Ok(folder),
-            Self::Hub(model) => model.fetch().await.with_context(|| format!("cannot get {model}")),
-            Self::S3(model) => model.fetch().await.with_context(|| format!("cannot get {model}")),
+            Self::Hub(model) => {
+                model.fetch(contents).await.with_context(|| format!("cannot get {model}"))
+            }
+            Self::S3(model) => {
+                model.fetch(contents).await.with_context(|| format!("cannot get {model}"))
+            }
         }
     }
 }

@@ -85,6 +85,10 @@ pub struct ServeArgs {
     #[arg(long, env = "INFERRUM_SERVED_MODEL_NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_model_name: Option<String>,
 
+    /// With dummy, the weights are random and only config.json is needed; for benchmarks
+    #[arg(long, env = "INFERRUM_LOAD_FORMAT", default_value = "auto")]
+    pub load_format: LoadFormat,
+
     /// Where the model runs; auto takes a GPU if there is one
     #[arg(long, env = "INFERRUM_DEVICE", default_value = "auto")]
     pub device: DeviceKind,
@@ -201,6 +205,12 @@ pub struct ServeArgs {
 pub enum Role {
     Both,
     Prefill,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq, Eq)]
+pub enum LoadFormat {
+    Auto,
+    Dummy,
 }
 
 #[derive(ValueEnum, Clone, Copy, PartialEq, Eq)]

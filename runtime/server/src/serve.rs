@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use crate::api::{self, App};
-use crate::cli::ServeArgs;
+use crate::cli::{LoadFormat, ServeArgs};
 use crate::fatal::{Because, Fatal, Reason};
 use crate::http;
 use crate::model::{Backend, Model};
@@ -69,7 +69,11 @@ async fn load_and_run(app: &App, source: Source, args: ServeArgs) -> Result<(), 
     // Before the download, which may take long and would be in vain.
     let backend = spawn_blocking(move || Backend::choose(args.device, args.attention_dp)).await?;
     let backend = backend.because(Reason::DeviceUnavailable)?;
-    let folder = source.fetch().await.because(Reason::DownloadFailed)?;
+    let folder = match args.load_format {
+        LoadFormat::Auto => source.fetch().await,
+        LoadFormat::Dummy => source.fetch_without_weights().await,
+    };
+    let folder = folder.because(Reason::DownloadFailed)?;
     let (metrics, transfers) = (Arc::clone(&app.metrics), app.threads.transfers.clone());
     let revision = inferrum_fetch::revision(&folder).unwrap_or_default();
     let load = move || {

@@ -9,6 +9,7 @@ use inferrum_model::{
 };
 use serde_json::{Map, Value};
 
+#[derive(Default)]
 pub struct TokenizerSettings {
     /// The text of `bos_token` and its like.
     pub special_tokens: Map<String, Value>,

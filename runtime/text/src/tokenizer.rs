@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Error, Result, ensure};
 use inferrum_engine::TokenId;
 use inferrum_model::{TOKENIZER_FILE, read_text};
+use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
 use crate::Vocabulary;
@@ -27,6 +28,16 @@ impl Tokenizer {
     pub fn load(folder: &Path, vocab_size: usize) -> Result<Self> {
         let path = folder.join(TOKENIZER_FILE);
         Self::parse(&read_text(&path)?, vocab_size).with_context(|| path.display().to_string())
+    }
+
+    /// Stands in where a model has no tokenizer. It encodes nothing, and no token adds to a text.
+    pub fn without_text(vocab_size: usize) -> Self {
+        let encoder = tokenizers::Tokenizer::new(BPE::default());
+        Self { vocabulary: Vocabulary::of_ids(vocab_size), longest_token: 0, encoder }
+    }
+
+    pub fn has_text(&self) -> bool {
+        self.longest_token > 0
     }
 
     fn parse(json: &str, vocab_size: usize) -> Result<Self> {

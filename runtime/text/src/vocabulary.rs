@@ -35,6 +35,13 @@ impl Vocabulary {
         Ok(Self { entries: (0..size as TokenId).map(entry).collect() })
     }
 
+    /// Each token is special, and is named as vLLM names a bare id: `token_id:7`.
+    pub(crate) fn of_ids(size: usize) -> Self {
+        let entry =
+            |id| Entry { bytes: format!("token_id:{id}").into_bytes().into(), is_special: true };
+        Self { entries: (0..size).map(entry).collect() }
+    }
+
     pub fn size(&self) -> usize {
         self.entries.len()
     }

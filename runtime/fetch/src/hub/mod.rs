@@ -10,6 +10,7 @@ use crate::ErrorKind::NotFound;
 use crate::cache::Cache;
 use crate::environment::{self, cache_home};
 use crate::error::Result;
+use crate::files::Contents;
 use crate::remote::is_word;
 use crate::snapshot;
 
@@ -29,7 +30,7 @@ impl Repository {
         valid.then(|| Self { owner: owner.into(), name: name.into(), revision: revision.into() })
     }
 
-    pub(crate) async fn fetch(&self) -> Result<PathBuf> {
+    pub(crate) async fn fetch(&self, contents: Contents) -> Result<PathBuf> {
         let root =
             ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(environment::path);
         let root = root.map_or_else(|| home().map(|home| home.join("hub")), Ok)?;
@@ -39,7 +40,7 @@ impl Repository {
             let absent = || NotFound.because("it is not in the cache, and HF_HUB_OFFLINE is set");
             return cache.last_complete().ok_or_else(absent);
         }
-        snapshot::fetch(Hub::new(self)?, &cache).await
+        snapshot::fetch(Hub::new(self)?, &cache, contents).await
     }
 }
 

@@ -18,6 +18,7 @@ use crate::ErrorKind::{AccessDenied, InvalidSettings, NotFound};
 use crate::cache::Cache;
 use crate::environment::cache_home;
 use crate::error::{Error, Result};
+use crate::files::Contents;
 use crate::remote::{Body, Patience, Remote, RemoteFile, is_word, sha256};
 use crate::{files, network, snapshot};
 
@@ -35,13 +36,13 @@ impl Prefix {
         is_word(bucket).then(|| Self { bucket: bucket.to_owned(), key })
     }
 
-    pub(crate) async fn fetch(&self) -> Result<PathBuf> {
+    pub(crate) async fn fetch(&self, contents: Contents) -> Result<PathBuf> {
         let Settings { store, endpoint, advice } = Settings::read(&self.bucket)?;
         let place = sha256(&format!("{endpoint}\n{}\n{}", self.bucket, self.key));
         let model = format!("{}--{}", self.bucket, &place[..16]);
         let cache = Cache::new(cache_home()?.join("inferrum/s3"), &model, "latest");
         let bucket = Bucket { store, prefix: &self.key, advice, objects: BTreeMap::new() };
-        snapshot::fetch(bucket, &cache).await
+        snapshot::fetch(bucket, &cache, contents).await
     }
 }
 

@@ -14,6 +14,7 @@ mod prompt;
 mod reply;
 mod request;
 mod sampling;
+mod token_ids;
 mod tokenize;
 mod unsupported;
 mod wire;

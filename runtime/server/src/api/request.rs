@@ -8,7 +8,7 @@ use inferrum_text::{Fields, Grammar};
 use super::error::ApiError;
 use super::prompt::{Prompt, Prompts};
 use super::sampling::Options;
-use super::unsupported;
+use super::{token_ids, unsupported};
 use crate::generation::Reader;
 use crate::metrics::Route;
 use crate::model::Language;
@@ -50,6 +50,7 @@ pub fn validate(
     mut fields: Fields,
     language: &Language,
 ) -> Result<Validated, ApiError> {
+    token_ids::adapt(route, &mut fields, language)?;
     let n = fields.integer("n", 1..=MAX_N)?.unwrap_or(1);
     let mut options = Options::take(route, &mut fields, language)?;
     let stream = fields.flag("stream")?;

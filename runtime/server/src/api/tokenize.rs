@@ -11,6 +11,7 @@ use serde_json::json;
 use super::error::ApiError;
 use super::intake::Intake;
 use super::prompt::{check_ids, encode};
+use super::token_ids::require_text;
 use super::{Shared, body, unsupported};
 use crate::model::Language;
 
@@ -48,6 +49,7 @@ async fn answer(
 }
 
 pub fn tokens_of(mut fields: Fields, language: &Language) -> Result<Response, ApiError> {
+    require_text("prompt", language)?;
     let (tokenizer, limit) = (&language.tokenizer, ALWAYS_ALLOWED_TOKENS.max(2 * language.max_len));
     let with_strings = fields.flag("return_token_strs")?;
     let tokens = if fields.rest.get("messages").is_some_and(|messages| !messages.is_null()) {
@@ -66,6 +68,7 @@ pub fn tokens_of(mut fields: Fields, language: &Language) -> Result<Response, Ap
 }
 
 pub fn text_of(mut fields: Fields, language: &Language) -> Result<Response, ApiError> {
+    require_text("tokens", language)?;
     let tokens: Vec<TokenId> = fields.require("tokens", "a list of token ids")?;
     check_ids("tokens", &tokens, language.vocab_size())?;
     Ok(Json(json!({"prompt": language.tokenizer.decode(&tokens)})).into_response())

@@ -20,11 +20,26 @@ pub struct Language {
 impl Language {
     pub fn load(folder: &Path, config: &Config) -> Result<Self> {
         let settings = TokenizerSettings::load(folder)?;
-        let tokenizer = Arc::new(Tokenizer::load(folder, config.vocab_size)?);
+        Self::new(folder, config, Tokenizer::load(folder, config.vocab_size)?, &settings)
+    }
+
+    /// For a folder without a tokenizer.
+    pub fn of_token_ids(folder: &Path, config: &Config) -> Result<Self> {
+        let tokenizer = Tokenizer::without_text(config.vocab_size);
+        Self::new(folder, config, tokenizer, &TokenizerSettings::default())
+    }
+
+    fn new(
+        folder: &Path,
+        config: &Config,
+        tokenizer: Tokenizer,
+        settings: &TokenizerSettings,
+    ) -> Result<Self> {
+        let tokenizer = Arc::new(tokenizer);
         let mut eos_tokens = config.eos_tokens.clone();
         eos_tokens.extend(settings.eos_token().and_then(|text| tokenizer.token_id(text)));
         let defaults = Defaults::load(folder, &eos_tokens)?;
-        let chat = Chat::new(Arc::clone(&tokenizer), &settings, &defaults.eos_tokens)
+        let chat = Chat::new(Arc::clone(&tokenizer), settings, &defaults.eos_tokens)
             .with_context(|| folder.display().to_string())?;
         Ok(Self { tokenizer, chat, defaults, max_len: config.max_positions })
     }

@@ -4,6 +4,7 @@ mod backend;
 mod defaults;
 mod instant;
 mod language;
+mod origin;
 mod sizing;
 
 use std::path::Path;
@@ -11,13 +12,14 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::anyhow;
-use inferrum_model::{CONFIG_FILE, Checkpoint, Config, Weights, is_present};
+use inferrum_model::{CONFIG_FILE, Config, is_present};
 use tokio::runtime::Handle;
 
 pub use self::backend::Backend;
 use self::backend::Started;
 pub use self::defaults::{Defaults, REPETITION_PENALTIES};
 pub use self::language::Language;
+use self::origin::Origin;
 use crate::cli::{self, ServeArgs};
 use crate::engine::{Engine, Supervisor};
 use crate::fatal::Reason::{ModelNotFound, UnsupportedModel};
@@ -55,12 +57,12 @@ impl Model {
         } else {
             ModelNotFound
         })?;
-        let checkpoint = Checkpoint::open(folder).because(UnsupportedModel)?;
-        let weights = Weights::find(&config, &checkpoint).because(UnsupportedModel)?;
+        let origin = Origin::open(args.load_format, folder).because(UnsupportedModel)?;
+        let weights = origin.weights(&config).because(UnsupportedModel)?;
 
         let (language, started) = thread::scope(|scope| {
             let language = scope.spawn(|| {
-                (args.role == cli::Role::Both).then(|| Language::load(folder, &config)).transpose()
+                (args.role == cli::Role::Both).then(|| origin.language(folder, &config)).transpose()
             });
             let started = backend.start(args, &config, &weights);
             (language.join(), started)
@@ -68,7 +70,7 @@ impl Model {
         let language = language.unwrap_or_else(|_| Err(anyhow!("tokenizer.json cannot be loaded")));
         let language = language.because(UnsupportedModel)?;
         let Started { ranks, settings, max_len } = started?;
-        let identity = || Identity::of(folder, &checkpoint, ranks[0].blocks.format());
+        let identity = || Identity::of(folder, &origin.fingerprint()?, ranks[0].blocks.format());
         let role = match language {
             Some(language) => {
                 let timeout = backend.prefill_timeout(args);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use inferrum_engine::BLOCK_SIZE;
-use inferrum_model::{CONFIG_FILE, Checkpoint, KvFormat, read_text};
+use inferrum_model::{CONFIG_FILE, KvFormat, read_text};
 use sha2::{Digest, Sha256};
 
 /// Blocks are copied and sent in batches of about this size.
@@ -18,20 +18,16 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// A folder has no revision, so the files themselves are compared too.
-    pub fn of(folder: &Path, checkpoint: &Checkpoint, format: KvFormat) -> Result<Self> {
-        let mut weights = Sha256::new();
-        checkpoint.excerpts(|name, bytes| {
-            weights.update(name);
-            weights.update(bytes);
-        })?;
+    /// A folder has no revision, so the files themselves are compared too. `weights` is their
+    /// fingerprint.
+    pub fn of(folder: &Path, weights: &[u8], format: KvFormat) -> Result<Self> {
         let config = Sha256::digest(read_text(&folder.join(CONFIG_FILE))?);
         let short =
             |digest: &[u8]| String::from_iter(digest[..8].iter().map(|byte| format!("{byte:02x}")));
         let KvFormat { dtype, layout, block_bytes } = format;
         let lines = [
             format!("config={}", short(&config)),
-            format!("weights={}", short(&weights.finalize())),
+            format!("weights={}", short(weights)),
             format!("revision={}", inferrum_fetch::revision(folder).unwrap_or_default()),
             format!("dtype={dtype}"),
             format!("layout={layout}"),

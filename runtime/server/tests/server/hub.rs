@@ -102,3 +102,22 @@ fn a_full_disk_has_its_reason() {
     let mut download = with_mounts(&mounts, &user.inferrum(["download", "org/tiny"]));
     says(&mut download, "DiskFull", "the disk is full");
 }
+
+#[test]
+fn dummy_weights_are_not_downloaded_and_leave_the_cached_model_in_use() {
+    let user = User::new();
+    let serve_dummy = || {
+        let server = Server::spawn(user.inferrum(["serve", "org/tiny"]).arg("--load-format=dummy"));
+        server.wait_until_ready();
+        assert_eq!(server.post(COMPLETIONS, &json!({"prompt": "Hi"})).0, 200);
+    };
+    serve_dummy();
+    let fetched = user.hub.take_fetched();
+    assert!(fetched.iter().all(|name| !name.contains("safetensors")), "{fetched:?}");
+
+    let download = || user.inferrum(["download", "org/tiny"]);
+    let whole = printed_folder(&mut download());
+    assert_ne!(user.hub.publish(&testdata("families/qwen3")), user.commit);
+    serve_dummy();
+    assert_eq!(printed_folder(download().env("HF_HUB_OFFLINE", "1")), whole);
+}

@@ -25,6 +25,7 @@ mod choices;
 mod connections;
 mod contract;
 mod cuda;
+mod dummy;
 mod hub;
 mod iterations;
 mod key;

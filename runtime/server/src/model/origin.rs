@@ -1,0 +1,58 @@
+//! Where a model's weights come from: its checkpoint, or a random draw.
+
+use std::path::Path;
+
+use anyhow::Result;
+use inferrum_model::{Checkpoint, Config, TOKENIZER_FILE, Weights, is_present};
+use sha2::{Digest, Sha256};
+use tracing::warn;
+
+use super::Language;
+use crate::cli::LoadFormat;
+
+pub enum Origin {
+    Checkpoint(Checkpoint),
+    /// The same values at every start, so that a prefill pool and its clients agree.
+    Dummy,
+}
+
+impl Origin {
+    pub fn open(format: LoadFormat, folder: &Path) -> Result<Self> {
+        match format {
+            LoadFormat::Auto => Checkpoint::open(folder).map(Self::Checkpoint),
+            LoadFormat::Dummy => {
+                warn!("--load-format dummy: the weights are random, and the answers meaningless");
+                Ok(Self::Dummy)
+            }
+        }
+    }
+
+    pub fn weights(&self, config: &Config) -> Result<Weights> {
+        match self {
+            Self::Checkpoint(checkpoint) => Weights::find(config, checkpoint),
+            Self::Dummy => Weights::random(config),
+        }
+    }
+
+    /// Only random weights may come without a tokenizer.
+    pub fn language(&self, folder: &Path, config: &Config) -> Result<Language> {
+        if matches!(self, Self::Dummy) && !is_present(&folder.join(TOKENIZER_FILE)) {
+            warn!("there is no {TOKENIZER_FILE}, so prompts and replies are token ids");
+            return Language::of_token_ids(folder, config);
+        }
+        Language::load(folder, config)
+    }
+
+    /// Tells one set of weights from another without reading them whole.
+    pub fn fingerprint(&self) -> Result<Vec<u8>> {
+        let mut digest = Sha256::new();
+        match self {
+            Self::Checkpoint(checkpoint) => checkpoint.excerpts(|name, bytes| {
+                digest.update(name);
+                digest.update(bytes);
+            })?,
+            Self::Dummy => digest.update("dummy"),
+        }
+        Ok(digest.finalize().to_vec())
+    }
+}
