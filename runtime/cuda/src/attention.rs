@@ -6,9 +6,8 @@ use bytemuck::{Pod, Zeroable};
 use inferrum_engine::Span;
 
 use crate::packet::NONE;
+use crate::tuning::Tuning;
 
-pub(crate) const TILE_QUERIES: usize = 64;
-pub(crate) const TILE_KEYS: usize = 64;
 /// Longer than any sequence, and far from the numbers that are a step below zero.
 pub(crate) const NO_WINDOW: usize = i32::MAX as usize;
 /// Fewer tiles of keys are not worth a block of their own, and a merge.
@@ -37,8 +36,8 @@ pub(crate) struct Merge {
 }
 
 impl WorkItem {
-    fn key_tiles(&self) -> usize {
-        ((self.end_key - self.first_key) as usize).div_ceil(TILE_KEYS)
+    fn key_tiles(&self, tile_keys: usize) -> usize {
+        ((self.end_key - self.first_key) as usize).div_ceil(tile_keys)
     }
 }
 
@@ -47,17 +46,20 @@ pub(crate) struct Planner {
     group: usize,
     /// How many items the GPU runs at once.
     wave: usize,
+    tile_queries: usize,
+    tile_keys: usize,
     pub items: Vec<WorkItem>,
     pub merges: Vec<Merge>,
 }
 
 impl Planner {
-    pub fn new(group: usize, wave: usize) -> Self {
-        Self { group, wave, items: Vec::new(), merges: Vec::new() }
+    pub fn new(group: usize, wave: usize, tuning: &Tuning) -> Self {
+        let &Tuning { tile_queries, tile_keys, .. } = tuning;
+        Self { group, wave, tile_queries, tile_keys, items: Vec::new(), merges: Vec::new() }
     }
 
     fn max_query_tiles(&self, tokens: usize, spans: usize) -> usize {
-        tokens * self.group / TILE_QUERIES + spans
+        tokens * self.group / self.tile_queries + spans
     }
 
     /// A part is at least a `wave`th of all the work, so splitting adds fewer items than that.
@@ -79,21 +81,27 @@ impl Planner {
         spans.iter().for_each(|span| self.add_query_tiles(span, window));
         self.split();
         // Blocks start in this order, so the short ones fill the gaps at the end.
-        self.items.sort_unstable_by_key(|item| Reverse(item.key_tiles()));
+        self.items.sort_unstable_by_key(|item| Reverse(item.key_tiles(self.tile_keys)));
+    }
+
+    /// The partial results that the plan leaves to be merged, for each KV head.
+    pub fn num_partial_results(&self) -> usize {
+        self.merges.iter().map(|merge| (merge.num_queries * merge.num_partials) as usize).sum()
     }
 
     fn add_query_tiles(&mut self, span: &Span, window: usize) {
         let end = span.rows.end * self.group;
         let row_to_position = (span.cached as u32).wrapping_sub(span.rows.start as u32);
-        for first in (span.rows.start * self.group..end).step_by(TILE_QUERIES) {
-            let count = TILE_QUERIES.min(end - first);
+        for first in (span.rows.start * self.group..end).step_by(self.tile_queries) {
+            let count = self.tile_queries.min(end - first);
             let keys_of = |query: usize| span.cached + query / self.group - span.rows.start + 1;
             self.items.push(WorkItem {
                 first_query: first as u32,
                 num_queries: count as u32,
                 row_to_position,
                 block_table: span.table.start as u32,
-                first_key: (keys_of(first).saturating_sub(window) / TILE_KEYS * TILE_KEYS) as u32,
+                first_key: (keys_of(first).saturating_sub(window) / self.tile_keys * self.tile_keys)
+                    as u32,
                 end_key: keys_of(first + count - 1) as u32,
                 partial: NONE,
                 window: window as u32,
@@ -106,17 +114,18 @@ impl Planner {
     fn split(&mut self) {
         let whole = self.items.len();
         let shares = (self.wave + 1).saturating_sub(whole).clamp(self.wave.div_ceil(2), self.wave);
-        let total: usize = self.items.iter().map(WorkItem::key_tiles).sum();
+        let total: usize = self.items.iter().map(|item| item.key_tiles(self.tile_keys)).sum();
         let share = total.div_ceil(shares).max(MIN_SPLIT_TILES);
         let mut next_partial = 0;
         for index in 0..whole {
             let item = self.items[index];
-            let tiles = item.key_tiles();
+            let tiles = item.key_tiles(self.tile_keys);
             let parts = tiles.div_ceil(share);
             if parts == 1 {
                 continue;
             }
-            let start = |part: usize| item.first_key + (tiles * part / parts * TILE_KEYS) as u32;
+            let start =
+                |part: usize| item.first_key + (tiles * part / parts * self.tile_keys) as u32;
             let mut pieces = (0..parts).map(|part| WorkItem {
                 first_key: start(part),
                 end_key: start(part + 1).min(item.end_key),
@@ -150,7 +159,7 @@ mod tests {
             Span { rows: next_row - rows..next_row, cached, table: 0..0 }
         };
         let spans: Vec<_> = sequences.iter().map(span).collect();
-        let mut planner = Planner::new(group, wave);
+        let mut planner = Planner::new(group, wave, &Tuning::default());
         planner.plan(&spans, NO_WINDOW);
         (planner, spans)
     }

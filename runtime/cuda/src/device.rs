@@ -4,16 +4,17 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use inferrum_engine::{MAX_STEPS_IN_FLIGHT, Sample, Step, buckets};
 use inferrum_model::{Company, Config, Decoder, Device, Rank, StepReport, Weights};
 
 use crate::blocks::{Copier, CudaBlocks};
+use crate::driver::launch::{self, Launch};
 use crate::driver::{Comm, DeviceMemory, Event, Gpu, Graph, Pinned, Stream};
 use crate::kernels::CudaKernels;
 use crate::loader::{Cuda, CudaLoader, PIECE_BYTES};
 use crate::packet::{Capacity, Sampled};
-use crate::program::{Program, wave};
+use crate::program::Program;
 use crate::sizing::{self, KvSize, Memory};
 
 #[derive(Debug, Clone)]
@@ -85,7 +86,8 @@ impl CudaDevice {
             weights,
             rank,
         )?;
-        let (program, wave) = (program(&stream)?, wave(gpu.info(), config));
+        let program = program(&stream)?;
+        let wave = program.wave(config);
         let mut kernels = CudaKernels::new(&stream, program, config, rank, capacity, wave)?;
         kernels.comm = comm;
         let mut device = Self {
@@ -129,7 +131,7 @@ impl CudaDevice {
         self.graphs.len()
     }
 
-    pub(crate) fn idle_step(&self) -> Step {
+    fn idle_step(&self) -> Step {
         Step { group_tokens: vec![0; self.kernels.rank.count], ..Step::default() }
     }
 
@@ -155,6 +157,64 @@ impl CudaDevice {
             })?);
         }
         stream.synchronize()
+    }
+
+    /// Replays each graph on padding alone.
+    pub(crate) fn replay_every_bucket(&mut self) -> Result<()> {
+        let idle = self.idle_step();
+        for index in 0..self.graphs.len() {
+            let bucket = self.buckets[index];
+            let replayed = self.submit_in(index, &idle).and_then(|()| self.wait(&mut Vec::new()));
+            replayed.with_context(|| format!("the first replay of {bucket} tokens"))?;
+        }
+        Ok(())
+    }
+
+    /// Makes `step` the one that the kernels work on, and returns its launches without issuing them.
+    pub(crate) fn launches_of(&mut self, step: &Step) -> Result<Vec<Launch>> {
+        let bucket = self.buckets[self.bucket_index(step)?];
+        let flight = self.spare.first_mut().context("too many steps are outstanding")?;
+        self.kernels.set_step(step, bucket, &mut flight.packet)?;
+        launch::record(|| self.decoder.forward(&mut self.kernels))
+    }
+
+    fn bucket_index(&self, step: &Step) -> Result<usize> {
+        let busiest = step.busiest();
+        let index = self.buckets.partition_point(|&bucket| bucket < busiest);
+        ensure!(index < self.buckets.len(), "a step is larger than every bucket");
+        Ok(index)
+    }
+
+    /// Submits a step in the bucket of that index.
+    fn submit_in(&mut self, index: usize, step: &Step) -> Result<()> {
+        let stream = Arc::clone(&self.kernels.stream);
+        stream.gpu().bind()?;
+        let bucket = self.buckets[index];
+        let graph = self.graphs.get(index);
+        let mut flight = self.spare.pop().context("too many steps are outstanding")?;
+        flight.logit_rows = step.logit_rows.len();
+        flight.report.graph_bucket = graph.map(|_| bucket);
+        flight.report.padding_tokens = bucket - step.num_tokens();
+
+        let len = self.kernels.encode(step, bucket, &mut flight.packet)?;
+        stream.record(&flight.started)?;
+        // SAFETY: a flight's buffers are next touched after the wait for `ended`.
+        unsafe { self.kernels.upload(&mut flight.packet, len) }?;
+        match graph {
+            // SAFETY: the graph refers to `kernels` and `decoder`, whose memory is never replaced.
+            Some(graph) => unsafe { stream.replay(graph) }?,
+            None => self.decoder.forward(&mut self.kernels)?,
+        }
+        if flight.logit_rows > 0 {
+            let len = flight.result_bytes();
+            // SAFETY: as for the upload.
+            unsafe {
+                stream.download(&self.kernels.results, 0, &mut flight.results.bytes()[..len])
+            }?;
+        }
+        stream.record(&flight.ended)?;
+        self.outstanding.push_back(flight);
+        Ok(())
     }
 }
 
@@ -187,36 +247,7 @@ impl Flight {
 
 impl Device for CudaDevice {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        let stream = Arc::clone(&self.kernels.stream);
-        stream.gpu().bind()?;
-        let busiest = step.busiest();
-        let index = self.buckets.partition_point(|&bucket| bucket < busiest);
-        let bucket = *self.buckets.get(index).context("a step is larger than every bucket")?;
-        let graph = self.graphs.get(index);
-        let mut flight = self.spare.pop().context("too many steps are outstanding")?;
-        flight.logit_rows = step.logit_rows.len();
-        flight.report.graph_bucket = graph.map(|_| bucket);
-        flight.report.padding_tokens = bucket - step.num_tokens();
-
-        let len = self.kernels.encode(step, bucket, &mut flight.packet)?;
-        stream.record(&flight.started)?;
-        // SAFETY: a flight's buffers are next touched after the wait for `ended`.
-        unsafe { self.kernels.upload(&mut flight.packet, len) }?;
-        match graph {
-            // SAFETY: the graph refers to `kernels` and `decoder`, whose memory is never replaced.
-            Some(graph) => unsafe { stream.replay(graph) }?,
-            None => self.decoder.forward(&mut self.kernels)?,
-        }
-        if flight.logit_rows > 0 {
-            let len = flight.result_bytes();
-            // SAFETY: as for the upload.
-            unsafe {
-                stream.download(&self.kernels.results, 0, &mut flight.results.bytes()[..len])
-            }?;
-        }
-        stream.record(&flight.ended)?;
-        self.outstanding.push_back(flight);
-        Ok(())
+        self.submit_in(self.bucket_index(step)?, step)
     }
 
     fn wait(&mut self, samples: &mut Vec<Option<Sample>>) -> Result<StepReport> {

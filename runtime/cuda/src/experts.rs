@@ -3,6 +3,8 @@
 //! Which expert gets how many rows is known only on the device, so buffers and grids here are for
 //! the worst case. The launches are safe for that reason, and for those in `kernels`.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use inferrum_model::{Config, Mixture, Rank};
@@ -10,23 +12,18 @@ use inferrum_model::{Config, Mixture, Rank};
 use crate::driver::{Address, DeviceMemory, Gpu, Stream};
 use crate::loader::{Experts, address_of};
 use crate::program::{ExpertProgram, ROW, VECTOR};
+use crate::tuning::{Tuning, WARP};
 
 pub(crate) const MAX_RANKS: usize = 64;
 pub(crate) const CHOICE_BYTES: usize = 16;
 pub(crate) const TILE_BYTES: usize = 16;
-const WARP: usize = 32;
 
 /// What one block of the grouped product computes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct TileShape {
-    pub rows: usize,
-    pub columns: usize,
-    /// How many such blocks a multiprocessor runs at once.
-    resident: usize,
+#[derive(Debug, Clone, Copy)]
+struct TileShape {
+    rows: usize,
+    columns: usize,
 }
-
-pub(crate) const FEW_ROWS: TileShape = TileShape { rows: 32, columns: 64, resident: 4 };
-pub(crate) const MANY_ROWS: TileShape = TileShape { rows: 128, columns: 128, resident: 2 };
 
 /// Mirrors the struct in routing.cu.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,6 +43,7 @@ pub(crate) struct Group {
 pub(crate) struct Share {
     pub mixture: Mixture,
     pub rank: Rank,
+    pub tuning: Tuning,
 }
 
 impl Share {
@@ -54,18 +52,27 @@ impl Share {
     }
 
     /// Large tiles, once an expert's usual rows fill half of one.
-    fn shape(&self, bucket: usize) -> TileShape {
+    fn has_many_rows(&self, bucket: usize) -> bool {
         let choices = self.rank.count * bucket * self.mixture.per_token;
-        if choices / self.mixture.num_experts > MANY_ROWS.rows / 2 { MANY_ROWS } else { FEW_ROWS }
+        choices / self.mixture.num_experts > self.tuning.many_rows / 2
+    }
+
+    fn shape(&self, bucket: usize) -> TileShape {
+        let Tuning { few_rows, few_rows_columns, many_rows, many_rows_columns, .. } = self.tuning;
+        if self.has_many_rows(bucket) {
+            TileShape { rows: many_rows, columns: many_rows_columns }
+        } else {
+            TileShape { rows: few_rows, columns: few_rows_columns }
+        }
     }
 
     fn max_places(&self, bucket: usize) -> usize {
         self.rank.count * bucket * self.mixture.per_token.min(self.own_experts())
     }
 
-    fn max_tiles(&self, bucket: usize, shape: TileShape) -> usize {
+    fn max_tiles(&self, bucket: usize, tile_rows: usize) -> usize {
         let places = self.max_places(bucket);
-        places / shape.rows + places.min(self.own_experts())
+        places / tile_rows + places.min(self.own_experts())
     }
 
     /// `tokens` has an entry for each rank.
@@ -115,7 +122,7 @@ impl Mixer {
             hidden_size: config.hidden_size,
             choices: allocate(choices * CHOICE_BYTES)?,
             rows: allocate(places * size_of::<u32>())?,
-            tiles: allocate(share.max_tiles(max_bucket, FEW_ROWS) * TILE_BYTES)?,
+            tiles: allocate(share.max_tiles(max_bucket, share.tuning.few_rows) * TILE_BYTES)?,
             num_tiles: allocate(size_of::<u32>())?,
             activated: allocate(places * share.mixture.intermediate_size * size_of::<u16>())?,
             results: allocate(places * config.hidden_size * size_of::<u16>())?,
@@ -134,6 +141,20 @@ impl Mixer {
         unsafe { program.group_by_expert.launch(stream, (1, 1), arguments) }
     }
 
+    /// All that `route` writes and `mix` reads.
+    pub fn routing(&self) -> [&DeviceMemory; 4] {
+        [&self.choices, &self.rows, &self.tiles, &self.num_tiles]
+    }
+
+    /// Waits, and returns how many of this rank's experts the last `route` gave a token.
+    pub fn experts_in_use(&self, stream: &Stream) -> Result<usize> {
+        const TILE_WORDS: usize = TILE_BYTES / size_of::<u32>();
+        let num_tiles = stream.read::<u32>(&self.num_tiles, 0..1)?[0] as usize;
+        let tiles = stream.read::<[u32; TILE_WORDS]>(&self.tiles, 0..num_tiles)?;
+        // A tile's first word is its expert.
+        Ok(tiles.iter().map(|tile| tile[0]).collect::<BTreeSet<_>>().len())
+    }
+
     pub fn mix(
         &self,
         launcher: &Launcher,
@@ -143,14 +164,15 @@ impl Mixer {
     ) -> Result<()> {
         let &Launcher { stream, program, bucket, .. } = launcher;
         let shape = self.share.shape(bucket);
-        let (gate_up, down) = if shape == FEW_ROWS {
-            (&program.gate_up_few, &program.down_few)
-        } else {
+        let (gate_up, down) = if self.share.has_many_rows(bucket) {
             (&program.gate_up_many, &program.down_many)
+        } else {
+            (&program.gate_up_few, &program.down_few)
         };
-        let grid = |columns: usize| {
-            let pieces = self.share.max_tiles(bucket, shape) * columns.div_ceil(shape.columns);
-            (pieces.min(stream.gpu().info().multiprocessors * shape.resident), 1)
+        // The blocks take the pieces in turn, so more than run at once would only wait.
+        let grid = |columns: usize, resident_blocks: usize| {
+            let pieces = self.share.max_tiles(bucket, shape.rows) * columns.div_ceil(shape.columns);
+            (pieces.min(resident_blocks), 1)
         };
         let [tiles, num_tiles, rows, activated, results] =
             [&self.tiles, &self.num_tiles, &self.rows, &self.activated, &self.results]
@@ -160,13 +182,17 @@ impl Mixer {
         let arguments = [tiles, num_tiles, rows, input, weights, bias, activated];
         // SAFETY: see the module.
         unsafe {
-            gate_up.launch(stream, grid(2 * self.share.mixture.intermediate_size), arguments)
+            gate_up.launch(
+                stream,
+                grid(2 * self.share.mixture.intermediate_size, gate_up.resident_blocks),
+                arguments,
+            )
         }?;
 
         let (weights, bias) = (experts.down.memory.address(), address_of(&experts.down_bias));
         let arguments = [tiles, num_tiles, activated, weights, bias, results];
         // SAFETY: see the module.
-        unsafe { down.launch(stream, grid(self.hidden_size), arguments) }?;
+        unsafe { down.launch(stream, grid(self.hidden_size, down.resident_blocks), arguments) }?;
 
         let grid =
             (self.share.rank.count * bucket, self.hidden_size.div_ceil(ROW.threads * VECTOR));

@@ -4,13 +4,13 @@
 //! the decoder passes; those and the ones here have room for the capacity, which no layout exceeds;
 //! and the encoder has checked the indices in the packet.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use inferrum_engine::Step;
 use inferrum_model::{Config, Heads, Kernels, Rank, Rows};
 
-use crate::attention::TILE_QUERIES;
 use crate::blocks::Copier;
 use crate::driver::{Address, Blas, Comm, DeviceMemory, Pinned, Product, Stream};
 use crate::experts::{Launcher, Mixer, Share};
@@ -32,10 +32,10 @@ pub(crate) struct CudaKernels {
     /// Absent for a rank that is alone.
     pub comm: Option<Comm>,
     pub rank: Rank,
-    mixer: Option<Mixer>,
+    pub mixer: Option<Mixer>,
+    pub program: Arc<Program>,
+    pub blas: Blas,
     config: Config,
-    program: Arc<Program>,
-    blas: Blas,
     packet: DeviceMemory,
     frequencies: DeviceMemory,
     /// Each token's cosines and sines, which all layers share.
@@ -56,10 +56,12 @@ impl CudaKernels {
         let allocate = |len| {
             DeviceMemory::new(stream.gpu(), len, "steps (--max-num-batched-tokens, --max-num-seqs)")
         };
-        let encoder = Encoder::new(config, rank, capacity, wave);
-        let partials = encoder.max_partials() * config.num_kv_heads * TILE_QUERIES;
-        let mixer =
-            |mixture| Mixer::new(stream.gpu(), config, Share { mixture, rank }, capacity.tokens);
+        let tuning = program.tuning;
+        let encoder = Encoder::new(config, rank, capacity, wave, tuning);
+        let partials = encoder.max_partials() * config.num_kv_heads * tuning.tile_queries;
+        let mixer = |mixture| {
+            Mixer::new(stream.gpu(), config, Share { mixture, rank, tuning }, capacity.tokens)
+        };
         let (logit_rows, f32_bytes) = (capacity.spans_in(capacity.tokens), size_of::<f32>());
         let kernels = Self {
             stream: Arc::clone(stream),
@@ -129,10 +131,16 @@ impl CudaKernels {
         self.packet.address() + offset as Address
     }
 
+    /// Where a layer's first `blocks` lie in the cache, in bytes.
+    pub fn pages(&self, layer: usize, blocks: usize) -> Range<usize> {
+        let page_bytes = self.config.kv_block_bytes() / self.config.layers.len();
+        let start = layer * self.num_blocks() * page_bytes;
+        start..start + blocks * page_bytes
+    }
+
     /// Null while there is no cache: a step can then hold only padding, which uses none.
     fn layer_cache(&self, layer: usize) -> Address {
-        let page_bytes = self.config.kv_block_bytes() / self.config.layers.len();
-        let offset = layer * self.num_blocks() * page_bytes;
+        let offset = self.pages(layer, 0).start;
         self.cache.as_ref().map_or(0, |cache| cache.address() + offset as Address)
     }
 

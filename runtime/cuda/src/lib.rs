@@ -17,13 +17,17 @@ mod experts;
 mod kernels;
 mod loader;
 mod packet;
+mod panics;
 mod program;
 mod program_cache;
 mod sizing;
+mod sources;
 mod start;
+mod tuning;
 
 pub use blocks::CudaBlocks;
 pub use device::{CudaDevice, Options};
-pub use driver::{Allocated, Gpu, GpuInfo, OpenError};
+pub use driver::{Allocated, Gpu, GpuInfo, OpenError, ask_nccl, set_nccl_defaults};
 pub use program::{Compiled, compile};
 pub use sizing::KvSize;
+pub use sources::Variant;

@@ -18,6 +18,7 @@ use inferrum_model::{Config, Rank};
 
 use crate::attention::{Merge, NO_WINDOW, Planner, WorkItem};
 use crate::experts::{Group, Share};
+use crate::tuning::Tuning;
 
 pub(crate) const NONE: u32 = u32::MAX;
 const WORD: usize = size_of::<u32>();
@@ -139,18 +140,30 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     /// `wave` is how many attention work items the GPU runs at once.
-    pub fn new(config: &Config, rank: Rank, capacity: Capacity, wave: usize) -> Self {
+    pub fn new(
+        config: &Config,
+        rank: Rank,
+        capacity: Capacity,
+        wave: usize,
+        tuning: Tuning,
+    ) -> Self {
         Self {
             capacity,
             vocab_size: config.vocab_size,
             window: config.window(),
-            share: config.mixture.map(|mixture| Share { mixture, rank }),
-            planner: Planner::new(config.num_heads / config.num_kv_heads, wave),
+            share: config.mixture.map(|mixture| Share { mixture, rank, tuning }),
+            planner: Planner::new(config.num_heads / config.num_kv_heads, wave, &tuning),
         }
     }
 
     pub fn max_partials(&self) -> usize {
         self.planner.max_partials()
+    }
+
+    /// The partial results of attention in a layer with that window, for each KV head.
+    pub fn num_partial_results(&mut self, step: &Step, window: Option<usize>) -> usize {
+        self.planner.plan(&step.spans, window.unwrap_or(NO_WINDOW));
+        self.planner.num_partial_results()
     }
 
     pub fn layout(&self, bucket: usize) -> Layout {
@@ -334,7 +347,7 @@ mod tests {
         let encode = |input, block, slot, mask| {
             let capacity = Capacity { tokens: 4, sequences: 2, length: 16, ranks: 1 };
             let config = Config { vocab_size: 40, ..crate::benchmark::llama_3_1_8b().unwrap() };
-            let mut encoder = Encoder::new(&config, Rank::ALONE, capacity, 1);
+            let mut encoder = Encoder::new(&config, Rank::ALONE, capacity, 1, Tuning::default());
             let mut step = Step { masks: vec![0; 2], ..Step::default() };
             step.push_span([input], 0, &[block]);
             let edits = Edits { mask: Some(mask), ..Edits::default() };

@@ -6,27 +6,14 @@ use anyhow::{Result, ensure};
 use inferrum_engine::{BLOCK_SIZE, MAX_TOP_LOGPROBS};
 use inferrum_model::{Activation, Config, Mixture};
 
-use crate::attention::{Merge, NO_WINDOW, TILE_KEYS, TILE_QUERIES, WorkItem};
+use crate::attention::{Merge, NO_WINDOW, WorkItem};
 pub use crate::driver::nvrtc::Compiled;
-use crate::driver::{Geometry, Gpu, GpuInfo, Kernel, Module, Version, nvrtc};
-use crate::experts::{CHOICE_BYTES, FEW_ROWS, Group, MANY_ROWS, MAX_RANKS, TILE_BYTES};
+use crate::driver::{Geometry, Gpu, GpuInfo, Kernel, Module, nvrtc};
+use crate::experts::{CHOICE_BYTES, Group, MAX_RANKS, TILE_BYTES};
 use crate::packet::{Adjustment, LogitRow, Sampled, TokenRow};
 use crate::program_cache;
-
-const HEADERS: [(&str, &str); 3] = [
-    ("ptx.cuh", include_str!("../kernels/ptx.cuh")),
-    ("common.cuh", include_str!("../kernels/common.cuh")),
-    ("ranking.cuh", include_str!("../kernels/ranking.cuh")),
-];
-const KERNELS: [(&str, &str); 3] = [
-    ("attention.cu", include_str!("../kernels/attention.cu")),
-    ("rowwise.cu", include_str!("../kernels/rowwise.cu")),
-    ("sampling.cu", include_str!("../kernels/sampling.cu")),
-];
-const EXPERT_KERNELS: [(&str, &str); 2] = [
-    ("routing.cu", include_str!("../kernels/routing.cu")),
-    ("experts.cu", include_str!("../kernels/experts.cu")),
-];
+use crate::sources::Variant;
+use crate::tuning::{Tuning, WARP};
 
 /// bf16 values in the 16 bytes that kernels read and write at once.
 pub(crate) const VECTOR: usize = 8;
@@ -36,22 +23,9 @@ pub(crate) const ROW: Geometry = Geometry { threads: 256, shared_bytes: 32 };
 const SAMPLE: Geometry = Geometry { threads: 1024, shared_bytes: 9 << 10 };
 /// It has a thread and two counters for each expert.
 const GROUPING: Geometry = Geometry { threads: 1024, shared_bytes: 8 << 10 };
-const EXPERT: Geometry = Geometry { threads: 128, shared_bytes: 48 << 10 };
-/// A warp's lanes.
-const MAX_EXPERTS_PER_TOKEN: usize = 32;
-const ATTENTION_THREADS: usize = 128;
-/// With heads of 128, three tiles are the 48 KiB that a block gets on any GPU without asking.
-const STAGES: usize = 3;
-/// What an A100 or an H100 has the shared memory for. It limits a thread to 168 registers.
-pub(crate) const ATTENTION_BLOCKS_PER_SM: usize = 3;
-
-/// How many attention work items the GPU runs at once.
-pub(crate) fn wave(gpu: &GpuInfo, config: &Config) -> usize {
-    // These have 100 KB of shared memory on a multiprocessor, where the others have 164 or more.
-    let is_small = matches!(gpu.compute_capability, Version(8, 6 | 9) | Version(12, _));
-    let blocks = if is_small && config.head_dim > 64 { 2 } else { ATTENTION_BLOCKS_PER_SM };
-    (gpu.multiprocessors * blocks / config.num_kv_heads).max(1)
-}
+/// Each lane of a warp keeps one choice.
+const MAX_EXPERTS_PER_TOKEN: usize = WARP;
+const ARCHITECTURE_OPTION: &str = "--gpu-architecture=";
 
 /// Names what the kernels cannot run.
 pub(crate) fn check_shape(config: &Config) -> Result<()> {
@@ -93,12 +67,15 @@ pub(crate) fn partial_bytes(config: &Config) -> usize {
     (config.head_dim + VECTOR) * size_of::<f32>()
 }
 
-fn attention_geometry(config: &Config) -> Geometry {
-    let shared_bytes = STAGES * TILE_KEYS * config.head_dim * size_of::<u16>();
-    Geometry { threads: ATTENTION_THREADS, shared_bytes }
+fn attention_geometry(config: &Config, tuning: &Tuning) -> Geometry {
+    let ring = tuning.stages * tuning.tile_keys * config.head_dim * size_of::<u16>();
+    let partials = tuning.tile_queries * partial_bytes(config);
+    let shared_bytes = tuning.attention_shared_bytes.unwrap_or(ring.max(partials));
+    Geometry { threads: tuning.attention_threads, shared_bytes }
 }
 
-fn options(config: &Config, architecture: i32) -> Vec<String> {
+fn options(config: &Config, architecture: i32, variant: &Variant) -> Vec<String> {
+    let Variant { tuning, nvrtc_options, .. } = variant;
     let mut integers = vec![
         ("HIDDEN", config.hidden_size),
         ("INTERMEDIATE", config.intermediate_size),
@@ -118,12 +95,12 @@ fn options(config: &Config, architecture: i32) -> Vec<String> {
         ("ROW_THREADS", ROW.threads),
         ("SAMPLE_THREADS", SAMPLE.threads),
         ("SAMPLE_SHARED_BYTES", SAMPLE.shared_bytes),
-        ("ATTENTION_THREADS", ATTENTION_THREADS),
-        ("ATTENTION_SHARED_BYTES", attention_geometry(config).shared_bytes),
-        ("ATTENTION_BLOCKS_PER_SM", ATTENTION_BLOCKS_PER_SM),
-        ("STAGES", STAGES),
-        ("TILE_KEYS", TILE_KEYS),
-        ("TILE_QUERIES", TILE_QUERIES),
+        ("ATTENTION_THREADS", tuning.attention_threads),
+        ("ATTENTION_SHARED_BYTES", attention_geometry(config, tuning).shared_bytes),
+        ("ATTENTION_BLOCKS_PER_SM", tuning.attention_blocks_per_sm),
+        ("STAGES", tuning.stages),
+        ("TILE_KEYS", tuning.tile_keys),
+        ("TILE_QUERIES", tuning.tile_queries),
         // The kernels assert that their structs have these sizes.
         ("TOKEN_ROW_BYTES", size_of::<TokenRow>()),
         ("LOGIT_ROW_BYTES", size_of::<LogitRow>()),
@@ -156,61 +133,73 @@ fn options(config: &Config, architecture: i32) -> Vec<String> {
             ("IS_CLAMPED", is_clamped.into()),
             ("MAX_RANKS", MAX_RANKS),
             ("GROUPING_THREADS", GROUPING.threads),
-            ("EXPERT_THREADS", EXPERT.threads),
-            ("EXPERT_SHARED_BYTES", EXPERT.shared_bytes),
-            ("FEW_ROWS", FEW_ROWS.rows),
-            ("FEW_ROWS_COLUMNS", FEW_ROWS.columns),
-            ("MANY_ROWS", MANY_ROWS.rows),
-            ("MANY_ROWS_COLUMNS", MANY_ROWS.columns),
+            ("EXPERT_THREADS", tuning.expert_threads),
+            ("EXPERT_SHARED_BYTES", tuning.expert_shared_bytes),
+            ("FEW_ROWS", tuning.few_rows),
+            ("FEW_ROWS_COLUMNS", tuning.few_rows_columns),
+            ("MANY_ROWS", tuning.many_rows),
+            ("MANY_ROWS_COLUMNS", tuning.many_rows_columns),
             ("GROUP_BYTES", size_of::<Group>()),
             ("CHOICE_BYTES", CHOICE_BYTES),
             ("TILE_BYTES", TILE_BYTES),
         ]);
     }
     let mut options = vec![
-        format!("--gpu-architecture=sm_{architecture}"),
         "--std=c++17".to_owned(),
         "--generate-line-info".to_owned(),
         "--ptxas-options=-v".to_owned(),
     ];
     options.extend(integers.iter().map(|(name, value)| format!("-D{name}={value}")));
     options.extend(floats.iter().map(|(name, value)| format!("-D{name}={value:e}f")));
+    // A variant may name its own, such as sm_90a, and NVRTC takes only one.
+    if !nvrtc_options.iter().any(|option| option.starts_with(ARCHITECTURE_OPTION)) {
+        options.push(format!("{ARCHITECTURE_OPTION}sm_{architecture}"));
+    }
+    options.extend_from_slice(nvrtc_options);
     options
-}
-
-fn kernels(config: &Config) -> Vec<(&'static str, &'static str)> {
-    KERNELS.into_iter().chain(EXPERT_KERNELS.into_iter().filter(|_| config.has_experts())).collect()
 }
 
 /// Compiles every kernel for the model, and for a GPU such as `sm_90`. The log has each kernel's
 /// registers and spills.
 pub fn compile(config: &Config, architecture: i32) -> Result<Compiled> {
+    compile_variant(config, architecture, &Variant::default())
+}
+
+fn compile_variant(config: &Config, architecture: i32, variant: &Variant) -> Result<Compiled> {
     check_shape(config)?;
-    let kernels = kernels(config);
-    let source: String = kernels.iter().map(|(name, _)| format!("#include \"{name}\"\n")).collect();
-    nvrtc::compile(&source, &[&HEADERS[..], &kernels].concat(), &options(config, architecture))
+    let (main, files) = variant.sources(config);
+    nvrtc::compile(&main, &files, &options(config, architecture, variant))
 }
 
 /// Machine code that is known to be whole.
-pub(crate) struct Cubin(Vec<u8>);
+pub(crate) struct Cubin {
+    code: Vec<u8>,
+    tuning: Tuning,
+}
 
 impl Cubin {
-    /// From the `cache` folder, or else from NVRTC. It does not use the GPU.
+    /// From NVRTC. It does not use the GPU.
+    pub fn build(gpu: &GpuInfo, config: &Config, variant: &Variant) -> Result<Self> {
+        let Compiled { cubin, log } = compile_variant(config, gpu.architecture(), variant)?;
+        tracing::debug!("compiled the kernels: {log}");
+        Ok(Self { code: cubin, tuning: variant.tuning })
+    }
+
+    /// The binary's own kernels, from the `cache` folder if it has them. No variant goes there.
     pub fn obtain(gpu: &GpuInfo, config: &Config, cache: Option<&Path>) -> Result<Self> {
-        let build = || {
-            let Compiled { cubin, log } = compile(config, gpu.architecture())?;
-            tracing::debug!("compiled the kernels: {log}");
-            Ok(cubin)
-        };
-        let Some(folder) = cache else { return build().map(Self) };
-        let options = options(config, gpu.architecture());
-        let inputs =
-            format!("{:?}", (&gpu.name, gpu.nvrtc.version, options, HEADERS, kernels(config)));
-        program_cache::get_or_build(folder, &inputs, build).map(Self)
+        let own = Variant::default();
+        let build = || Self::build(gpu, config, &own);
+        let Some(folder) = cache else { return build() };
+        let options = options(config, gpu.architecture(), &own);
+        let inputs = format!("{:?}", (&gpu.name, gpu.nvrtc.version, options, own.sources(config)));
+        let code = program_cache::get_or_build(folder, &inputs, || Ok(build()?.code))?;
+        Ok(Self { code, tuning: own.tuning })
     }
 }
 
 pub(crate) struct Program {
+    /// What it was compiled with.
+    pub tuning: Tuning,
     pub embed: Kernel<6>,
     pub add_rms_norm: Kernel<5>,
     pub rope_and_store: Kernel<6>,
@@ -235,20 +224,24 @@ pub(crate) struct ExpertProgram {
 impl Program {
     pub fn load(gpu: &Gpu, config: &Config, cubin: &Cubin) -> Result<Self> {
         // SAFETY: a `Cubin` is NVRTC's output, or a copy that matched its checksum.
-        let module = unsafe { Module::load(gpu, &cubin.0) }?;
-        let attention = attention_geometry(config);
+        let module = unsafe { Module::load(gpu, &cubin.code) }?;
+        let tuning = &cubin.tuning;
+        let expert =
+            Geometry { threads: tuning.expert_threads, shared_bytes: tuning.expert_shared_bytes };
+        let attention = attention_geometry(config, tuning);
         let experts = || {
             anyhow::Ok(ExpertProgram {
                 route: module.kernel("route", ROW)?,
                 group_by_expert: module.kernel("group_by_expert", GROUPING)?,
-                gate_up_few: module.kernel("gate_up_few", EXPERT)?,
-                gate_up_many: module.kernel("gate_up_many", EXPERT)?,
-                down_few: module.kernel("down_few", EXPERT)?,
-                down_many: module.kernel("down_many", EXPERT)?,
+                gate_up_few: module.kernel("gate_up_few", expert)?,
+                gate_up_many: module.kernel("gate_up_many", expert)?,
+                down_few: module.kernel("down_few", expert)?,
+                down_many: module.kernel("down_many", expert)?,
                 combine: module.kernel("combine_experts", ROW)?,
             })
         };
         Ok(Self {
+            tuning: *tuning,
             experts: config.has_experts().then(experts).transpose()?,
             embed: module.kernel("embed", ROW)?,
             add_rms_norm: module.kernel("add_rms_norm", ROW)?,
@@ -260,5 +253,10 @@ impl Program {
                 .kernel("merge_attention", Geometry { shared_bytes: 0, ..attention })?,
             sample: module.kernel("sample", SAMPLE)?,
         })
+    }
+
+    /// How many attention work items the GPU runs at once. Each takes a block for each KV head.
+    pub fn wave(&self, config: &Config) -> usize {
+        (self.attention.resident_blocks / config.num_kv_heads).max(1)
     }
 }

@@ -7,26 +7,30 @@
 //! 1. everything that allocates or loads, without a collective;
 //! 2. each collective once, so that NCCL makes its connections;
 //! 3. capture, during which nothing runs;
-//! 4. one replayed step, so that no request is the first to try that.
+//! 4. a replay of each graph with collectives, so that no request is the first to try one.
 
+use std::collections::BTreeMap;
 use std::iter::repeat_with;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use inferrum_model::{Company, Config, Device, Misfit, Rank, Weights, in_parallel};
+use inferrum_model::{Company, Config, Misfit, Rank, Weights, in_parallel};
 
 use crate::check::{self, Probe};
 use crate::device::{CudaDevice, Options};
-use crate::driver::{Comm, Gpu, Stream};
+use crate::driver::{Comm, Gpu, Stream, Version, ask_nccl};
 use crate::experts::MAX_RANKS;
+use crate::panics::catch_panic;
 use crate::program::{Cubin, Program, check_shape};
 
 /// NVRTC recurses deeply, and expects the stack of a main thread.
 const COMPILER_STACK_BYTES: usize = 16 << 20;
 /// For each phase. GPUs that cannot reach each other hang, and report nothing.
 const MEETING_TIMEOUT: Duration = Duration::from_secs(600);
+/// It can miscompile the very instruction that attention and the experts are made of.
+const UNSOUND_NVRTC: Version = Version(12, 8);
 
 impl CudaDevice {
     /// One device for each GPU: it loads the model, checks its kernels against the CPU, sizes the
@@ -48,11 +52,17 @@ impl CudaDevice {
                 other.name
             );
         }
+        if let Some(fault) = first.known_miscompiles()
+            && first.nvrtc.version == UNSOUND_NVRTC
+        {
+            tracing::warn!("{fault}: use 12.9.1 or later, or run `inferrum gpu-check`");
+        }
         let cubin = OnceLock::new();
         thread::scope(|scope| {
-            let compile = || {
-                cubin.get_or_init(|| Cubin::obtain(first, config, options.kernel_cache.as_deref()))
-            };
+            let obtain = || Cubin::obtain(first, config, options.kernel_cache.as_deref());
+            // The ranks wait for the cell, so it must be filled whatever happens.
+            let cell = &cubin;
+            let compile = move || cell.get_or_init(|| catch_panic(obtain));
             let compiler = thread::Builder::new().name("nvrtc".to_owned());
             compiler.stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile)?;
             start(gpus, config, weights, options, |stream, rank| {
@@ -75,70 +85,77 @@ pub(crate) fn start(
 ) -> Result<Vec<CudaDevice>> {
     let ranks = config.ranks(gpus.len())?;
     ensure!(gpus.len() <= MAX_RANKS, "at most {MAX_RANKS} GPUs can be ranks of one model");
-    let comms = if ranks[0].count > 1 {
-        together(vec![gpus.to_vec()], |gpus| Comm::connect(&gpus))?.remove(0)
+    let has_collectives = ranks[0].count > 1;
+    let comms = if has_collectives {
+        together(vec![gpus.to_vec()], |gpus| Comm::connect(gpus))?.remove(0).1
     } else {
         Vec::new()
     };
     let comms = comms.into_iter().map(Some).chain(repeat_with(|| None));
 
     let loaded = in_parallel(gpus.iter().zip(ranks).zip(comms), |((gpu, rank), comm)| {
-        let probe = comm.as_ref().map(|_| Probe::new(gpu, rank)).transpose()?;
-        let program = |stream: &_| program(stream, rank);
-        Ok((CudaDevice::load(gpu, config, weights, options, rank, comm, program)?, probe))
+        catch_panic(|| {
+            let probe = comm.as_ref().map(|_| Probe::new(gpu, rank)).transpose()?;
+            let program = |stream: &_| program(stream, rank);
+            Ok((CudaDevice::load(gpu, config, weights, options, rank, comm, program)?, probe))
+        })
     })?;
 
-    let met = together(loaded, |(mut device, probe)| {
-        if let Some(probe) = &probe {
-            probe.check(&device.kernels)?;
-            device.rehearse(Company::Together)?;
-        }
-        // The probe's memory must not be freed while other ranks are in a collective.
-        Ok((device, probe))
+    let connected = together(loaded, |(device, probe)| {
+        let Some(probe) = probe else { return Ok(()) };
+        probe.check(&device.kernels)?;
+        device.rehearse(Company::Together)
     })?;
 
-    let devices: Vec<_> = met.into_iter().map(|(device, _)| device).collect();
+    // The probes are freed only now, when no rank is in a collective.
+    let devices: Vec<_> = connected.into_iter().map(|((device, _), ())| device).collect();
     if options.enforce_eager {
         return Ok(devices);
     }
-    let captured = together(devices, |mut device| device.capture().map(|()| device))?;
-    together(captured, |mut device| {
-        if device.kernels.comm.is_some() {
-            device.submit(&device.idle_step())?;
-            device.wait(&mut Vec::new())?;
-        }
-        Ok(device)
-    })
+    let phase = |devices, work| -> Result<Vec<CudaDevice>> {
+        Ok(together(devices, work)?.into_iter().map(|(device, ())| device).collect())
+    };
+    let captured = phase(devices, CudaDevice::capture)?;
+    if has_collectives { phase(captured, CudaDevice::replay_every_bucket) } else { Ok(captured) }
 }
 
-/// Runs `work`, which has collectives, on a thread for each rank. After an error or a hang the
-/// threads are left behind, since the others may be waiting for that rank.
+/// Runs `work`, which has collectives, on a thread for each rank, and returns each rank with its
+/// result. The first error or panic ends the wait, since the others may be waiting for that rank.
 pub(crate) fn together<T: Send + 'static, U: Send + 'static>(
     ranks: Vec<T>,
-    work: fn(T) -> Result<U>,
-) -> Result<Vec<U>> {
+    work: fn(&mut T) -> Result<U>,
+) -> Result<Vec<(T, U)>> {
+    let count = ranks.len();
     let (sender, finished) = mpsc::channel();
-    let mut results: Vec<Option<U>> = ranks.iter().map(|_| None).collect();
-    for (index, rank) in ranks.into_iter().enumerate() {
+    for (index, mut rank) in ranks.into_iter().enumerate() {
         let sender = sender.clone();
-        thread::Builder::new().spawn(move || _ = sender.send((index, work(rank))))?;
+        thread::Builder::new().spawn(move || {
+            let result = catch_panic(|| work(&mut rank));
+            _ = sender.send((index, rank, result));
+        })?;
     }
     let deadline = Instant::now() + MEETING_TIMEOUT;
-    for _ in 0..results.len() {
+    let mut done = BTreeMap::new();
+    while done.len() < count {
         let next = finished.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        let result = next.ok().with_context(|| {
-            format!("the GPUs have not started after {MEETING_TIMEOUT:?}; try NCCL_DEBUG=INFO")
-        });
-        match result.and_then(|(index, result)| {
-            Ok((index, result.with_context(|| format!("GPU {index}"))?))
-        }) {
-            Ok((index, result)) => results[index] = Some(result),
-            Err(error) => {
-                // Freeing their memory would wait for the collective that hangs.
-                std::mem::forget(results);
-                return Err(error);
+        let (error, failed) = match next {
+            Ok((index, rank, Ok(result))) => {
+                done.insert(index, (rank, result));
+                continue;
             }
+            Ok((index, rank, Err(error))) => (error.context(format!("GPU {index}")), Some(rank)),
+            Err(_) => (timed_out(), None),
+        };
+        if count > 1 {
+            // Freeing any rank's memory would wait for the collective that hangs.
+            std::mem::forget((done, failed, finished));
         }
+        return Err(error);
     }
-    Ok(results.into_iter().flatten().collect())
+    Ok(done.into_values().collect())
+}
+
+fn timed_out() -> anyhow::Error {
+    let nccl = ask_nccl().map(|answer| format!("; {answer}")).unwrap_or_default();
+    anyhow!("the GPUs have not started after {MEETING_TIMEOUT:?}{nccl}; try NCCL_DEBUG=INFO")
 }

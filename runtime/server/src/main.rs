@@ -17,6 +17,8 @@ mod threads;
 
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::path::PathBuf;
+use std::time::Duration;
+use std::{process, thread};
 
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
@@ -29,11 +31,19 @@ use crate::fatal::{Because, Fatal, Reason};
 
 /// Past this many, lines are dropped: a log that nobody reads must not stop the engine or a scrape.
 const UNWRITTEN_LOG_LINES: usize = 16_384;
+/// How long exit handlers may take. Those of a CUDA library would wait for a GPU that hangs.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn main() {
+    // SAFETY: this is the only thread so far.
+    #[allow(unsafe_code)]
+    unsafe {
+        inferrum_cuda::set_nccl_defaults();
+    }
     let cli =
         Cli::try_parse().and_then(Cli::checked).unwrap_or_else(|error| exit_with_usage(&error));
     let logs = start_logging(cli.log_format);
+    let may_be_profiled = matches!(cli.command, Command::GpuCheck(_));
     let failure = run(cli.command).err();
     if let (Some(fatal), Some(path)) = (&failure, &cli.termination_log) {
         fatal.write_to(path);
@@ -45,10 +55,23 @@ fn main() {
     if let (Some(fatal), LogFormat::Text) = (&failure, cli.log_format) {
         _ = writeln!(stderr(), "error: {fatal}");
     }
+    _ = stdout().flush();
+    let status = failure.is_some().into();
+    if may_be_profiled {
+        exit_normally(status);
+    }
     // Without exit handlers: another thread may still be in a CUDA library, loading or hung, and
     // that library's handler would crash it or wait for it.
-    _ = stdout().flush();
-    signal_hook::low_level::exit(failure.is_some().into());
+    signal_hook::low_level::exit(status);
+}
+
+/// Runs the exit handlers, in which a profiler writes the end of its output.
+fn exit_normally(status: i32) -> ! {
+    _ = thread::Builder::new().spawn(move || {
+        thread::sleep(EXIT_TIMEOUT);
+        signal_hook::low_level::exit(status);
+    });
+    process::exit(status)
 }
 
 fn exit_with_usage(error: &clap::Error) -> ! {

@@ -104,6 +104,15 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
   });
 }
 
+// No profiler can attach, so these two only show in the trace. cuda.h does not declare them.
+extern "C" CUresult cuProfilerStart() {
+  return call(__func__, CUDA_ERROR_INVALID_CONTEXT, [] { current_context(); });
+}
+
+extern "C" CUresult cuProfilerStop() {
+  return call(__func__, CUDA_ERROR_INVALID_CONTEXT, [] { current_context(); });
+}
+
 CUresult cuCtxSetCurrent(CUcontext handle) {
   return call(__func__, CUDA_ERROR_INVALID_CONTEXT, [&] {
     require_initialized();

@@ -31,7 +31,7 @@ struct Context {
   Table<CUstream, Stream> streams;
   Table<CUevent, Event> events;
   Table<CUmodule, Module> modules;
-  Table<CUfunction, const Function> functions;
+  Table<CUfunction, Function> functions;
   Table<CUgraph, const Graph> graphs;
   Table<CUgraphExec, const Graph> executable_graphs;
   std::shared_ptr<Scheduler> scheduler;

@@ -46,6 +46,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         *value = settings().multiprocessors;
         break;
+      case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
+        // Far less than a GPU's, so that a benchmark empties it quickly.
+        *value = 64 << 10;
+        break;
       default:
         refuse(CUDA_ERROR_NOT_SUPPORTED, format("attribute %d is not emulated", attribute));
     }

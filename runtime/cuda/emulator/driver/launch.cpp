@@ -72,7 +72,7 @@ class FrozenLaunch {
   std::vector<Chunk> storage_;
 };
 
-void check_shape(const Launch& launch) {
+void check_shape(const Launch& launch, const Function& function) {
   const auto [x, y, z] = launch.grid;
   require(x > 0 && y > 0 && z > 0, CUDA_ERROR_INVALID_VALUE, "the grid is empty");
   require(x <= MAX_GRID_X && y <= MAX_GRID_Y_Z && z <= MAX_GRID_Y_Z, CUDA_ERROR_INVALID_VALUE,
@@ -86,8 +86,8 @@ void check_shape(const Launch& launch) {
   }
   require(launch.threads % WARP_LANES == 0, CUDA_ERROR_NOT_SUPPORTED,
           "only whole warps are emulated");
-  require(launch.shared_bytes <= MAX_SHARED_BYTES, CUDA_ERROR_INVALID_VALUE,
-          "shared memory exceeds 48 KiB");
+  require(launch.shared_bytes <= function.max_shared_bytes, CUDA_ERROR_INVALID_VALUE,
+          "shared memory exceeds the function's limit");
 }
 
 }  // namespace
@@ -112,7 +112,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
         .threads = block_x,
         .shared_bytes = shared_bytes,
     };
-    check_shape(launch);
+    check_shape(launch, *function);
     stream->enqueue({symbol, FrozenLaunch(context, function, launch, arguments)});
   });
 }

@@ -36,6 +36,12 @@ const Kernel* Module::find(std::string_view name) const {
   return kernel;
 }
 
+std::shared_ptr<Function> find_function(CUfunction handle) {
+  auto function = current_context().functions.get(handle);
+  require(!function->module.expired(), CUDA_ERROR_INVALID_HANDLE, "the module was unloaded");
+  return function;
+}
+
 }  // namespace emulator
 
 using namespace emulator;
@@ -109,7 +115,7 @@ CUresult cuModuleGetFunction(CUfunction* handle, CUmodule module_handle, const c
     if (kernel == nullptr) {
       refuse(CUDA_ERROR_NOT_FOUND);
     }
-    *handle = context.functions.add(std::make_shared<const Function>(Function{
+    *handle = context.functions.add(std::make_shared<Function>(Function{
         .name = format("kernel %s", name),
         .module = module,
         .kernel = kernel,
@@ -123,8 +129,7 @@ CUresult cuFuncGetParamInfo(CUfunction handle, size_t index, size_t* offset, siz
     if (settings().driver_version < FIRST_DRIVER_WITH_PARAM_INFO) {
       fatal(format("cuFuncGetParamInfo does not exist in driver %d", settings().driver_version));
     }
-    const auto function = current_context().functions.get(handle);
-    require(!function->module.expired(), CUDA_ERROR_INVALID_HANDLE, "the module was unloaded");
+    const auto function = find_function(handle);
     require(index < function->slots.size(), CUDA_ERROR_INVALID_VALUE);
     *offset = function->slots[index].offset;
     if (bytes != nullptr) {

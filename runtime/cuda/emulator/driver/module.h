@@ -1,6 +1,8 @@
 // Loaded cubins and their kernels.
 #pragma once
 
+#include <cuda.h>
+
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -38,6 +40,11 @@ struct Function {
   // It dangles once the module is unloaded.
   const Kernel* kernel;
   std::vector<Slot> slots;
+  // Until cuFuncSetAttribute changes it.
+  size_t max_shared_bytes = 48 << 10;
 };
+
+// Refuses a function of another context, or of a module that was unloaded.
+std::shared_ptr<Function> find_function(CUfunction handle);
 
 }  // namespace emulator

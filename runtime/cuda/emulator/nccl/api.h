@@ -23,6 +23,7 @@ ncclResult_t ncclGetVersion(int* version);
 const char* ncclGetErrorString(ncclResult_t result);
 const char* ncclGetLastError(ncclComm_t handle);
 ncclResult_t ncclCommInitAll(ncclComm_t* handles, int count, const int* devices);
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* error);
 ncclResult_t ncclCommAbort(ncclComm_t handle);
 ncclResult_t ncclCommDestroy(ncclComm_t handle);
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,

@@ -10,11 +10,11 @@
 
 namespace emulator {
 
-void log_collective(size_t rank, const char* event, const Collective& part) {
+void log_event(size_t rank, const char* event, const char* kind, size_t count) {
   if (settings().collective_log < 0) {
     return;
   }
-  const std::string line = format("%zu %s %s %zu\n", rank, event, part.name(), part.count);
+  const std::string line = format("%zu %s %s %zu\n", rank, event, kind, count);
   if (write(settings().collective_log, line.data(), line.size()) < 0) {
     fatal("cannot write to CUDA_EMULATOR_COLLECTIVE_LOG");
   }
@@ -94,7 +94,7 @@ void Group::finish_round() {
   }
   for (size_t rank = 0; rank < ranks(); ++rank) {
     std::ranges::copy(results[rank], parts_[rank].to);
-    log_collective(rank, "ran", parts_[rank]);
+    log_event(rank, "ran", parts_[rank].name(), parts_[rank].count);
   }
   finished_.emplace(parts_[0].kind, parts_[0].count);
   in_flight_ -= ranks();

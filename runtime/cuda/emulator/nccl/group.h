@@ -26,7 +26,7 @@ struct Collective {
 };
 
 // Adds a line to CUDA_EMULATOR_COLLECTIVE_LOG.
-void log_collective(size_t rank, const char* event, const Collective& part);
+void log_event(size_t rank, const char* event, const char* kind, size_t count);
 
 class Group final : public CollectiveGroup {
  public:

@@ -1,5 +1,7 @@
 // NCCL's exported functions.
 #include <algorithm>
+#include <atomic>
+#include <cstdlib>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -20,7 +22,16 @@ struct Rank {
   std::shared_ptr<Group> group;
   size_t index;
   int device;
+  bool mixes_graphs;
+  // Collectives that a graph's launch has queued, and that have not run.
+  mutable std::atomic<size_t> replaying = 0;
 };
+
+// NCCL_GRAPH_MIXING_SUPPORT, which is on by default.
+bool wants_graph_mixing() {
+  const char* value = std::getenv("NCCL_GRAPH_MIXING_SUPPORT");
+  return value == nullptr || std::string(value) != "0";
+}
 
 auto& ranks() {
   static auto& ranks = *new Handles<ncclComm_t, const Rank, ncclInvalidArgument>;
@@ -85,11 +96,20 @@ void enqueue(const char* symbol, ncclComm_t handle, CUstream stream, ncclDataTyp
     refuse(ncclInvalidUsage,
            format("no %s of %zu values has run outside a capture", part.name(), part.count));
   }
-  const auto on_queue = [rank] { rank->group->expect_part(); };
-  const auto work = [rank, part] { rank->group->take_part(rank->index, part); };
+  require(is_captured || rank->mixes_graphs || rank->replaying == 0, ncclInvalidUsage,
+          "without graph mixing, no collective may be launched while a graph's is outstanding");
+  const size_t replays = is_captured ? 1 : 0;
+  const auto on_queue = [rank, replays] {
+    rank->replaying += replays;
+    rank->group->expect_part();
+  };
+  const auto work = [rank, part, replays] {
+    rank->group->take_part(rank->index, part);
+    rank->replaying -= replays;
+  };
   require(load_driver()->enqueue(symbol, stream, work, on_queue) == CUDA_SUCCESS,
           ncclUnhandledCudaError);
-  log_collective(rank->index, is_captured ? "captured" : "issued", part);
+  log_event(rank->index, is_captured ? "captured" : "issued", part.name(), part.count);
 }
 
 }  // namespace
@@ -144,9 +164,18 @@ ncclResult_t ncclCommInitAll(ncclComm_t* handles, int count, const int* devices)
     }
     const auto group = std::make_shared<Group>(chosen);
     driver->watch_group(group);
+    const bool mixes = wants_graph_mixing();
     for (size_t index = 0; index < chosen.size(); ++index) {
-      handles[index] = ranks().add(std::make_shared<const Rank>(Rank{group, index, chosen[index]}));
+      handles[index] = ranks().add(std::make_shared<const Rank>(group, index, chosen[index], mixes));
+      log_event(index, "connected", "graph_mixing", mixes ? 1 : 0);
     }
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* error) {
+  return nccl_call(__func__, ncclInternalError, [&] {
+    const bool has_fault = load_driver()->has_injected_fault(ranks().get(handle)->device);
+    *error = has_fault ? ncclSystemError : ncclSuccess;
   });
 }
 

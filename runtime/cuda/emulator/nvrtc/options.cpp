@@ -31,10 +31,10 @@ int parse_architecture(std::string_view name) {
   refuse(NVRTC_ERROR_INVALID_OPTION, "invalid value for --gpu-architecture (-arch)");
 }
 
-// These change nothing here: kernels are always C++17, have no registers to report, and the
+// These change nothing here: kernels are always C++17, never meet ptxas, and the
 // cache here is not the one that the option means.
 bool is_inert(std::string_view word) {
-  return word == "--std=c++17" || word == "--ptxas-options=-v" || word == "--generate-line-info" ||
+  return word == "--std=c++17" || word.starts_with("--ptxas-options=") || word.starts_with("-Xptxas=") || word == "--generate-line-info" ||
          word == "--no-cache";
 }
 

@@ -12,7 +12,8 @@
 namespace emulator {
 
 constexpr unsigned MAX_BLOCK_THREADS = 1024;
-constexpr unsigned MAX_SHARED_BYTES = 48 << 10;
+// The most that any GPU gives a block.
+constexpr unsigned MAX_SHARED_BYTES = 227 << 10;
 
 struct Launch {
   const Kernel* kernel;

@@ -106,6 +106,38 @@ TEST(launches_keep_to_their_limits, .says = "96 threads exceed the launch bound"
   check(launch({.threads = 33}) == CUDA_ERROR_NOT_SUPPORTED);
 }
 
+int resident_blocks(Gpu& gpu, size_t shared_bytes, int threads = 64) {
+  int blocks = -1;
+  ok(cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, gpu.kernel("barrier_for_some"), threads,
+                                                 shared_bytes));
+  return blocks;
+}
+
+TEST(shared_memory_or_registers_limit_occupancy) {
+  Gpu gpu;
+  check(resident_blocks(gpu, 48 << 10) == 4);
+  // Five would fit, but for what the system takes beside each.
+  check(resident_blocks(gpu, 45 << 10) == 4);
+  check(resident_blocks(gpu, 0) == 8);
+  check(resident_blocks(gpu, 0, 96) == 0);
+}
+
+TEST(more_shared_memory_must_be_asked_for, .says = "exceeds the function's limit") {
+  Gpu gpu;
+  const auto allow = [&](int bytes) {
+    return cuFuncSetAttribute(gpu.kernel("barrier_for_some"),
+                              CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes);
+  };
+  constexpr int MOST = 227 << 10;
+  const Shape shape = {.shared_bytes = MOST};
+  check(gpu.launch("barrier_for_some", shape, 0) == CUDA_ERROR_INVALID_VALUE);
+  check(resident_blocks(gpu, MOST) == 0);
+  check(allow(MOST + 1) == CUDA_ERROR_INVALID_VALUE);
+  ok(allow(MOST));
+  check(resident_blocks(gpu, MOST) == 1);
+  gpu.run("barrier_for_some", shape, 0);
+}
+
 // Global memory
 
 TEST(a_guard_page_follows_an_allocation, .dies = "kernel store, block (0, 0, 0): illegal address") {

@@ -2,6 +2,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <ctime>
 #include <optional>
 #include <sstream>
@@ -139,9 +140,34 @@ TEST(collectives_are_logged, .settings = {"DEVICES=2", "COLLECTIVE_LOG=collectiv
     by_rank[rank] += rest + ";";
   }
   const std::string expected =
+      " connected graph_mixing 1;"
       " issued all_gather 3; ran all_gather 3; issued reduce_scatter 2; ran reduce_scatter 2;"
       " captured reduce_scatter 2; ran reduce_scatter 2;";
   check(by_rank == decltype(by_rank){{"0", expected}, {"1", expected}});
+}
+
+TEST(without_mixing_a_collective_waits_for_graphs_to_end, .settings = {"DEVICES=2"},
+     .says = "without graph mixing") {
+  ok(setenv("NCCL_GRAPH_MIXING_SUPPORT", "0", 1));
+  on_ranks(2, [](Rank& rank) {
+    rank.gather_and_wait(1);
+    CUgraphExec graph = rank.capture([&] { ok(rank.gather(rank.input, rank.output, 1)); });
+    rank.meet();
+    ok(cuGraphLaunch(graph, rank.stream));
+    check(rank.gather(rank.input, rank.output, 1) == ncclInvalidUsage);
+    ok(cuStreamSynchronize(rank.stream));
+    rank.gather_and_wait(1);
+  });
+}
+
+TEST(a_fault_is_its_ranks_asynchronous_error, .settings = {"DEVICES=2", "FAULT_FILE=fault"}) {
+  write_setting_file("CUDA_EMULATOR_FAULT_FILE", "error 1");
+  on_ranks(2, [](Rank& rank) {
+    const bool has_failed = cuStreamSynchronize(rank.stream) != CUDA_SUCCESS;
+    ncclResult_t error = ncclInternalError;
+    ok(ncclCommGetAsyncError(rank.communicator, &error));
+    check(has_failed == (rank.index == 1) && error == (has_failed ? ncclSystemError : ncclSuccess));
+  });
 }
 
 // What each of two ranks has got from waiting for a collective, well after the timeout.

@@ -8,7 +8,7 @@ use inferrum_engine::{Limits, Sample, Step, buckets};
 use inferrum_model::{Config, Device, Rank, StepReport};
 
 use crate::packet::{Capacity, Encoder, Sampled};
-use crate::program::ATTENTION_BLOCKS_PER_SM;
+use crate::tuning::Tuning;
 
 const H100_MULTIPROCESSORS: usize = 132;
 
@@ -29,8 +29,9 @@ impl HostOnly {
         let Limits { num_blocks, max_num_seqs: sequences, max_num_batched_tokens: tokens, .. } =
             limits;
         let capacity = Capacity { tokens, sequences, length: max_len, ranks: 1 };
-        let wave = H100_MULTIPROCESSORS * ATTENTION_BLOCKS_PER_SM / config.num_kv_heads;
-        let encoder = Encoder::new(config, Rank::ALONE, capacity, wave);
+        let tuning = Tuning::default();
+        let wave = H100_MULTIPROCESSORS * tuning.attention_blocks_per_sm / config.num_kv_heads;
+        let encoder = Encoder::new(config, Rank::ALONE, capacity, wave, tuning);
         Self {
             buckets: buckets(tokens),
             num_blocks,

@@ -11,6 +11,7 @@ mod rig;
 mod rowwise;
 mod sampling;
 mod sampling_oracle;
+mod selection;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -23,8 +24,11 @@ use serde_json::{Value, json};
 
 pub(crate) use self::collectives::Probe;
 use self::rig::{Depth, Rig};
+pub use self::selection::Selection;
 use crate::driver::{Gpu, Stream};
+use crate::panics::catch_panic;
 use crate::program::{Cubin, Program};
+use crate::sources::Variant;
 
 /// One node's.
 const MOST_RANKS: usize = 8;
@@ -72,43 +76,109 @@ pub(crate) fn at_start(
     Ok(())
 }
 
+/// Reads `all`, `none`, or a list of groups and kernels with commas between.
+pub fn parse_selection(list: &str) -> Result<Selection> {
+    Selection::parse(list, &KERNEL_CHECKS.map(|(name, _)| name))
+}
+
 fn kernel_checks(config: &Config) -> impl Iterator<Item = (&'static str, KernelCheck)> {
     KERNEL_CHECKS.into_iter().filter(|&(name, _)| name != "experts" || config.has_experts())
 }
 
-/// Every kernel at many sizes, and then whole models, each in a few awkward shapes. With several
-/// GPUs, the last of the models also runs on up to `MOST_RANKS` of them together.
-pub fn all(gpu: &Gpu, reference: Reference, mut report: impl FnMut(Outcome)) -> Result<()> {
-    let shapes = shapes()?;
-    for config in &shapes {
-        let Config { family, num_heads, num_kv_heads, head_dim, .. } = config;
-        let mut report = |name, result: Result<()>| {
-            let shape = format!("{family:?}, {num_heads}/{num_kv_heads} heads of {head_dim}");
-            report(Outcome {
-                name,
-                shape,
-                failure: result.err().map(|error| format!("{error:#}")),
-            });
-        };
-        gpu.bind()?;
-        let (stream, cubin) =
-            (Arc::new(Stream::new(gpu)?), Cubin::obtain(gpu.info(), config, None)?);
-        let program = Arc::new(Program::load(gpu, config, &cubin)?);
-        // The middle one of three ranks, if it has experts.
-        let mut rig = Rig::new(&stream, &program, config, config.ranks(3)?[1], Depth::Thorough)?;
-        for (name, check) in kernel_checks(config) {
-            report(name, check(&mut rig));
-        }
-        report("last block", attention::last_block(&mut rig));
-        drop(rig);
+/// The checks of `gpu-check`. None that fails keeps a later one from running.
+pub struct Checks<'a> {
+    pub gpu: &'a Gpu,
+    pub variant: &'a Variant,
+    pub selection: &'a Selection,
+    pub reference: Reference,
+}
 
-        model::check(gpu, config, &cubin, reference, &mut report);
-        let ranks = gpu.info().visible_gpus.min(MOST_RANKS);
-        if ranks > 1 && Some(config) == shapes.last() {
-            report("experts over NCCL", model::check_ranks(gpu, ranks, config, &cubin));
+/// Takes the name and the result of a check.
+type Report<'a> = &'a mut dyn FnMut(&'static str, Result<()>);
+
+impl Checks<'_> {
+    /// Every kernel at many sizes, and then whole models, each in a few awkward shapes. Last, the
+    /// check that a server would make at its start with `model`.
+    pub fn on_one_gpu(&self, model: &Config, report: &mut impl FnMut(Outcome)) -> Result<()> {
+        let selection = self.selection;
+        for config in &shapes()? {
+            let mut kernels: Vec<_> = kernel_checks(config).collect();
+            kernels.push(("last block", attention::last_block));
+            kernels.retain(|(name, _)| selection.has_kernel(name));
+            if kernels.is_empty() && !selection.models {
+                continue;
+            }
+            self.in_shape(config, "", report, |cubin, report| {
+                // The middle one of three ranks, if it has experts.
+                let rank = config.ranks(3)?[1];
+                let checked = self.kernels(config, cubin, rank, Depth::Thorough, &kernels, report);
+                if selection.models {
+                    model::check(self.gpu, config, cubin, self.reference, report);
+                }
+                checked
+            });
+        }
+        if selection.start_up {
+            let kernels: Vec<_> = kernel_checks(model).collect();
+            self.in_shape(model, ", at start-up", report, |cubin, report| {
+                self.kernels(model, cubin, Rank::ALONE, Depth::Quick, &kernels, report)
+            });
+        }
+        Ok(())
+    }
+
+    /// A model with experts on up to `MOST_RANKS` GPUs, if there are several. If it fails, it may
+    /// leave them waiting in a collective, so it should be the last use of them.
+    pub fn over_nccl(&self, report: &mut impl FnMut(Outcome)) -> Result<()> {
+        let ranks = self.gpu.info().visible_gpus.min(MOST_RANKS);
+        if self.selection.nccl && ranks > 1 {
+            let config = &shapes()?.pop().context("there is no shape")?;
+            self.in_shape(config, "", report, |cubin, report| {
+                report("experts over NCCL", model::check_ranks(self.gpu, ranks, config, cubin));
+                Ok(())
+            });
+        }
+        Ok(())
+    }
+
+    /// Compiles for a shape and runs `checks`. What keeps them from running is a failed check too.
+    fn in_shape(
+        &self,
+        config: &Config,
+        remark: &str,
+        report: &mut impl FnMut(Outcome),
+        checks: impl FnOnce(&Cubin, Report) -> Result<()>,
+    ) {
+        let Config { family, num_heads, num_kv_heads, head_dim, .. } = config;
+        let shape = format!("{family:?}, {num_heads}/{num_kv_heads} heads of {head_dim}{remark}");
+        let mut report = |name, result: Result<()>| {
+            let failure = result.err().map(|error| format!("{error:#}"));
+            report(Outcome { name, shape: shape.clone(), failure });
+        };
+        let run = || checks(&Cubin::build(self.gpu.info(), config, self.variant)?, &mut report);
+        if let Err(error) = catch_panic(run) {
+            report("set-up", Err(error));
         }
     }
-    Ok(())
+
+    fn kernels(
+        &self,
+        config: &Config,
+        cubin: &Cubin,
+        rank: Rank,
+        depth: Depth,
+        checks: &[(&'static str, KernelCheck)],
+        report: Report,
+    ) -> Result<()> {
+        self.gpu.bind()?;
+        let stream = Arc::new(Stream::new(self.gpu)?);
+        let program = Arc::new(Program::load(self.gpu, config, cubin)?);
+        let mut rig = Rig::new(&stream, &program, config, rank, depth)?;
+        for (name, check) in checks {
+            report(name, catch_panic(|| check(&mut rig)));
+        }
+        Ok(())
+    }
 }
 
 /// Both head sizes. Groups that divide no tile, of one, and wider than a warp's queries. Widths

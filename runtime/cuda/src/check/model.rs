@@ -154,9 +154,9 @@ pub(super) fn check_ranks(gpu: &Gpu, ranks: usize, config: &Config, cubin: &Cubi
         (0..script.len() + ranks - 1).map(step).collect::<Vec<_>>()
     };
     let devices = load(&gpu.with_peers(ranks)?, config, cubin, false)?;
-    let work = devices.into_iter().zip((0..ranks).map(steps_of)).collect();
-    let done = together(work, |(mut device, steps)| Ok((run(&mut device, &steps, true)?, device)))?;
-    done.iter().try_for_each(|(got, _)| expect_close(got, &wanted, config))
+    let work: Vec<_> = devices.into_iter().zip((0..ranks).map(steps_of)).collect();
+    let done = together(work, |(device, steps)| run(device, steps, true))?;
+    done.iter().try_for_each(|(_, got)| expect_close(got, &wanted, config))
 }
 
 pub(super) fn check(

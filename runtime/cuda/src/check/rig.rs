@@ -95,7 +95,8 @@ impl Rig {
 
     /// Plans attention as on a GPU that runs this many items at once.
     pub fn set_wave(&mut self, wave: usize) {
-        self.kernels.encoder = Encoder::new(&self.config, self.rank, self.capacity, wave);
+        let tuning = self.kernels.program.tuning;
+        self.kernels.encoder = Encoder::new(&self.config, self.rank, self.capacity, wave, tuning);
     }
 
     /// A buffer that starts with `values`. The rest of it is NaN.

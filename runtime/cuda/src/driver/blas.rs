@@ -8,6 +8,7 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t};
 
+use super::launch::{Gemm, Operation, issue_or_record};
 use super::{DeviceMemory, Stream};
 
 /// What NVIDIA recommends from Hopper on. Without one of its own, cuBLAS allocates in each graph.
@@ -55,33 +56,42 @@ impl Blas {
         let &Product { input, weights, out, out_is_f32, rows, inputs, outputs } = product;
         let (out_type, out_size) = if out_is_f32 { (CUDA_R_32F, 4) } else { (CUDA_R_16BF, 2) };
         let (m, n, k) = (i32::try_from(outputs)?, i32::try_from(rows)?, i32::try_from(inputs)?);
-        let (one, zero) = (1.0_f32, 0.0_f32);
-        // cuBLAS is column-major, so to it this is outᵀ = weights · inputᵀ.
-        // SAFETY: the three ranges are checked, and the two factors are read before it returns.
-        unsafe {
-            result::gemm_ex(
-                self.handle,
-                CUBLAS_OP_T,
-                CUBLAS_OP_N,
-                m,
-                n,
-                k,
-                (&raw const one).cast(),
-                weights.range(0, outputs * inputs * 2) as *const _,
-                CUDA_R_16BF,
-                k,
-                input.range(0, rows * inputs * 2) as *const _,
-                CUDA_R_16BF,
-                k,
-                (&raw const zero).cast(),
-                out.range(0, rows * outputs * out_size) as *mut _,
-                out_type,
-                m,
-                cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        }
-        .map_err(failed("multiply with cuBLAS"))
+        let operands = [
+            weights.range(0, outputs * inputs * 2),
+            input.range(0, rows * inputs * 2),
+            out.range(0, rows * outputs * out_size),
+        ];
+        let gemm = Gemm { m: rows, n: outputs, k: inputs, output_is_f32: out_is_f32 };
+        let handle = self.handle;
+        issue_or_record(Operation::Gemm(gemm), operands, move |[weights, input, out]| {
+            let (one, zero) = (1.0_f32, 0.0_f32);
+            // cuBLAS is column-major, so to it this is outᵀ = weights · inputᵀ.
+            // SAFETY: the three ranges are checked, and the two factors are read before it returns.
+            unsafe {
+                result::gemm_ex(
+                    handle,
+                    CUBLAS_OP_T,
+                    CUBLAS_OP_N,
+                    m,
+                    n,
+                    k,
+                    (&raw const one).cast(),
+                    weights as *const _,
+                    CUDA_R_16BF,
+                    k,
+                    input as *const _,
+                    CUDA_R_16BF,
+                    k,
+                    (&raw const zero).cast(),
+                    out as *mut _,
+                    out_type,
+                    m,
+                    cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                    cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                )
+            }
+            .map_err(failed("multiply with cuBLAS"))
+        })
     }
 }
 

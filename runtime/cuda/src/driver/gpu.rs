@@ -21,6 +21,7 @@ pub struct GpuInfo {
     pub compute_capability: Version,
     pub multiprocessors: usize,
     pub memory_bytes: usize,
+    pub l2_cache_bytes: usize,
     /// With the newest CUDA that it supports.
     pub driver: Found,
     pub nvrtc: Found,
@@ -33,6 +34,18 @@ impl GpuInfo {
     /// The number in a name such as `sm_90`.
     pub fn architecture(&self) -> i32 {
         self.compute_capability.0 * 10 + self.compute_capability.1
+    }
+
+    /// The kinds of code that its version of NVRTC is known to compile wrongly at times.
+    pub fn known_miscompiles(&self) -> Option<String> {
+        let code = match self.nvrtc.version {
+            Version(12, 8) => "mma.m16n8k16 and nested divergence",
+            // NVRTC does not tell its update.
+            Version(12, 9) => "nested divergence, and before 12.9.1 mma.m16n8k16",
+            Version(13, 0..=2) => "nested divergence",
+            _ => return None,
+        };
+        Some(format!("NVRTC {} can miscompile {code}", self.nvrtc))
     }
 }
 
@@ -117,6 +130,7 @@ impl Gpu {
              {OLDEST_CAPABILITY} (Ampere) is the least"
         );
         let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let l2_cache_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize;
         let (nvrtc, cublas) = (libraries::nvrtc()?, libraries::cublas()?);
         libraries::check_against_driver("NVRTC", &nvrtc, driver.version)?;
         libraries::check_against_driver("cuBLAS", &cublas, driver.version)?;
@@ -135,6 +149,7 @@ impl Gpu {
             compute_capability,
             multiprocessors,
             memory_bytes,
+            l2_cache_bytes,
             driver,
             nvrtc,
             cublas,
@@ -158,6 +173,16 @@ impl Gpu {
 
     pub(crate) fn free_bytes(&self) -> Result<usize> {
         Ok(memory_info()?.0)
+    }
+
+    /// Marks `work` for a profiler that does not start by itself. Without one, it only runs it.
+    pub(crate) fn profile<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: neither takes an argument. A profiler that cannot start is no reason to fail.
+        _ = unsafe { sys::cuProfilerStart() };
+        let result = work();
+        // SAFETY: as above.
+        _ = unsafe { sys::cuProfilerStop() };
+        result
     }
 
     /// For drops, which may run on any thread and have nobody to tell of an error.

@@ -5,6 +5,7 @@
 
 mod blas;
 mod gpu;
+pub(crate) mod launch;
 mod libraries;
 mod memory;
 mod module;
@@ -24,6 +25,7 @@ pub use self::memory::Allocated;
 pub(crate) use self::memory::{Address, DeviceMemory, Pinned};
 pub(crate) use self::module::{Geometry, Kernel, Module};
 pub(crate) use self::nccl::Comm;
+pub use self::nccl::{ask_nccl, set_nccl_defaults};
 pub(crate) use self::stream::{Event, Graph, Stream};
 
 trait DriverResult<T> {

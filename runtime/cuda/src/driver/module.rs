@@ -3,15 +3,19 @@
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::result::{self, module};
 use cudarc::driver::sys;
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 
+use super::launch::{Operation, issue_or_record};
 use super::libraries::Version;
 use super::{Address, DriverResult, Gpu, Stream};
 
 /// The first driver that can list a kernel's parameters.
 const DESCRIBES_PARAMETERS: Version = Version(12, 4);
+/// A kernel that takes more shared memory must ask for it.
+const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 
 pub(crate) struct Module {
     gpu: Gpu,
@@ -35,6 +39,8 @@ pub(crate) struct Kernel<const N: usize> {
     name: &'static str,
     handle: sys::CUfunction,
     geometry: Geometry,
+    /// How many of its blocks the whole GPU runs at once.
+    pub resident_blocks: usize,
     _module: Arc<Module>,
 }
 
@@ -74,8 +80,35 @@ impl Module {
                 "the kernel {name} does not take {N} pointers"
             );
         }
-        Ok(Kernel { name, handle, geometry, _module: Arc::clone(self) })
+        let per_multiprocessor =
+            make_room(handle, geometry).with_context(|| format!("the kernel {name}"))?;
+        let resident_blocks = per_multiprocessor * self.gpu.info().multiprocessors;
+        Ok(Kernel { name, handle, geometry, resident_blocks, _module: Arc::clone(self) })
     }
+}
+
+/// Allows a function its shared memory, and returns how many of its blocks fit a multiprocessor.
+fn make_room(function: sys::CUfunction, geometry: Geometry) -> Result<usize> {
+    let Geometry { threads, shared_bytes } = geometry;
+    if shared_bytes > DEFAULT_SHARED_BYTES {
+        let limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is alive.
+        let status = unsafe { sys::cuFuncSetAttribute(function, limit, shared_bytes as i32) };
+        status.result().or_cannot(format_args!("have {shared_bytes} bytes of shared memory"))?;
+    }
+    let mut blocks = 0;
+    // SAFETY: the function is alive, and the pointer is to a local.
+    let status = unsafe {
+        sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            &mut blocks,
+            function,
+            threads as i32,
+            shared_bytes,
+        )
+    };
+    status.result().or_cannot("find its occupancy")?;
+    ensure!(blocks > 0, "no block of {threads} threads and {shared_bytes} bytes fits this GPU");
+    Ok(blocks as usize)
 }
 
 impl Drop for Module {
@@ -92,17 +125,20 @@ impl<const N: usize> Kernel<N> {
         &self,
         stream: &Stream,
         grid: (usize, usize),
-        mut arguments: [Address; N],
+        arguments: [Address; N],
     ) -> Result<()> {
-        let mut pointers =
-            arguments.each_mut().map(|argument| (&raw mut *argument).cast::<c_void>());
+        let Self { name, handle, geometry, .. } = *self;
+        let operation = Operation::Kernel { name, blocks: grid.0 * grid.1 };
         let grid = (u32::try_from(grid.0)?, u32::try_from(grid.1)?, 1);
-        let (block, shared) =
-            ((self.geometry.threads as u32, 1, 1), self.geometry.shared_bytes as u32);
-        // SAFETY: the caller's. The driver copies the arguments before it returns.
-        unsafe {
-            result::launch_kernel(self.handle, grid, block, shared, stream.handle, &mut pointers)
-        }
-        .or_cannot(format_args!("launch the kernel {}", self.name))
+        let block = (geometry.threads as u32, 1, 1);
+        let shared = geometry.shared_bytes as u32;
+        let stream = stream.handle;
+        issue_or_record(operation, arguments, move |mut arguments| {
+            let mut pointers =
+                arguments.each_mut().map(|argument| (&raw mut *argument).cast::<c_void>());
+            // SAFETY: the caller's. The driver copies the arguments before it returns.
+            unsafe { result::launch_kernel(handle, grid, block, shared, stream, &mut pointers) }
+                .or_cannot(format_args!("launch the kernel {name}"))
+        })
     }
 }

@@ -2,11 +2,69 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Result, bail};
 use cudarc::nccl::sys::{self, ncclDataType_t::ncclBfloat16, ncclRedOp_t::ncclSum, ncclResult_t};
 
 use super::{DeviceMemory, Gpu, Stream, libraries};
+
+const GRAPH_MIXING: &str = "NCCL_GRAPH_MIXING_SUPPORT";
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Turns NCCL's graph mixing off, unless the environment has chosen. NVIDIA has seen it hang graph
+/// launches, and we need neither thing that it allows: a communicator's graphs all run on one
+/// stream, and no collective is launched outside a graph once one has been replayed.
+///
+/// # Safety
+/// The process must have no other thread yet.
+pub unsafe fn set_nccl_defaults() {
+    if env::var_os(GRAPH_MIXING).is_none() {
+        // SAFETY: no other thread can be reading the environment.
+        unsafe { env::set_var(GRAPH_MIXING, "0") };
+    }
+}
+
+/// A communicator that has not been aborted.
+struct Live {
+    rank: usize,
+    handle: sys::ncclComm_t,
+}
+
+// SAFETY: it is only asked for its error, which NCCL allows while another thread waits on it.
+unsafe impl Send for Live {}
+
+/// The process's communicators, since the threads that own them are stuck when they must be asked.
+fn live() -> MutexGuard<'static, Vec<Live>> {
+    static LIVE: Mutex<Vec<Live>> = Mutex::new(Vec::new());
+    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What NCCL knows of a hang, if it is in use. A collective whose link has failed never ends, and
+/// NCCL tells of that only when asked. This returns within seconds even if NCCL hangs too.
+pub fn ask_nccl() -> Option<String> {
+    let (sender, answer) = mpsc::channel();
+    thread::Builder::new().spawn(move || _ = sender.send(asynchronous_errors())).ok()?;
+    answer.recv_timeout(ANSWER_TIMEOUT).unwrap_or_else(|_| Some("NCCL does not answer".to_owned()))
+}
+
+fn asynchronous_errors() -> Option<String> {
+    let live = live();
+    if live.is_empty() {
+        return None;
+    }
+    let error_of = |&Live { rank, handle }: &Live| {
+        let mut state = ncclResult_t::ncclSuccess;
+        // SAFETY: the lock keeps the communicator alive, and the pointer is to a local.
+        let asked = unsafe { sys::ncclCommGetAsyncError(handle, &mut state) };
+        let error = [asked, state].into_iter().find(|&code| code != ncclResult_t::ncclSuccess)?;
+        Some(format!("NCCL reports on rank {rank}: {}", meaning(error)))
+    };
+    let errors: Vec<_> = live.iter().filter_map(error_of).collect();
+    Some(if errors.is_empty() { "NCCL reports no error".to_owned() } else { errors.join("; ") })
+}
 
 /// One GPU's communicator. Any graph that uses it must be dropped first.
 pub(crate) struct Comm {
@@ -28,6 +86,7 @@ impl Comm {
             sys::ncclCommInitAll(handles.as_mut_ptr(), gpus.len() as i32, ordinals.as_ptr())
         };
         check(status, "connect the GPUs")?;
+        live().extend(handles.iter().enumerate().map(|(rank, &handle)| Live { rank, handle }));
         let comm = |(gpu, handle): (&Gpu, _)| Self { gpu: gpu.clone(), handle, ranks: gpus.len() };
         Ok(gpus.iter().zip(handles).map(comm).collect())
     }
@@ -72,16 +131,20 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
+        live().retain(|comm| comm.handle != self.handle);
         // SAFETY: it is ended once. Unlike destroying it, this does not wait for the other ranks.
         self.gpu.release(|| unsafe { sys::ncclCommAbort(self.handle) }.result().map(drop));
     }
 }
 
+fn meaning(status: ncclResult_t) -> String {
+    // SAFETY: it returns a static string for every status.
+    unsafe { CStr::from_ptr(sys::ncclGetErrorString(status)) }.to_string_lossy().into_owned()
+}
+
 fn check(status: ncclResult_t, action: &str) -> Result<()> {
     if status != ncclResult_t::ncclSuccess {
-        // SAFETY: it returns a static string for every status.
-        let meaning = unsafe { CStr::from_ptr(sys::ncclGetErrorString(status)) }.to_string_lossy();
-        bail!("NCCL cannot {action}: {meaning}; NCCL_DEBUG=WARN says more");
+        bail!("NCCL cannot {action}: {}; NCCL_DEBUG=WARN says more", meaning(status));
     }
     Ok(())
 }

@@ -82,10 +82,12 @@ impl Stream {
         self.synchronize().map(|()| values)
     }
 
-    pub fn copy(&self, from: &DeviceMemory, to: &DeviceMemory) -> Result<()> {
-        let len = from.len();
+    /// Copies the start of `from` over a range of `to`.
+    pub fn copy(&self, from: &DeviceMemory, to: &DeviceMemory, range: Range<usize>) -> Result<()> {
+        let len = range.len();
+        let (from, to) = (from.range(0, len), to.range(range.start, len));
         // SAFETY: the ranges are checked.
-        unsafe { result::memcpy_dtod_async(to.range(0, len), from.address(), len, self.handle) }
+        unsafe { result::memcpy_dtod_async(to, from, len, self.handle) }
             .or_cannot("copy within the GPU")
     }
 

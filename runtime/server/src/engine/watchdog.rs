@@ -4,6 +4,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, anyhow};
+use inferrum_cuda::ask_nccl;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 pub struct Watchdog {
@@ -28,12 +30,15 @@ impl Watchdog {
         result
     }
 
-    /// Returns once guarded work has overrun.
+    /// Returns once guarded work has overrun, with what NCCL knows of the cause.
     pub async fn hang(&self) -> Error {
         loop {
             let waited = self.since().map_or(Duration::ZERO, |since| since.elapsed());
             if waited >= self.timeout {
-                return anyhow!("a step has not ended after {:?} (--step-timeout)", self.timeout);
+                let nccl = spawn_blocking(ask_nccl).await.ok().flatten();
+                let nccl = nccl.map(|answer| format!("; {answer}")).unwrap_or_default();
+                let timeout = self.timeout;
+                return anyhow!("a step has not ended after {timeout:?} (--step-timeout){nccl}");
             }
             sleep(self.timeout - waited).await;
         }

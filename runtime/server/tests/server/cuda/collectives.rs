@@ -7,13 +7,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use crate::support::{COMPLETIONS, Emulator, testdata};
+use crate::support::{COMPLETIONS, Emulator, start_or_failure, testdata};
 
+const GRAPH_MIXING: &str = "NCCL_GRAPH_MIXING_SUPPORT";
 const HIDDEN: u64 = 40;
 /// The model's middle layer of three is dense.
 const EXPERT_LAYERS: usize = 2;
 
-/// One rank's collectives at one of `issued`, `captured` and `ran`.
+/// One rank's collectives at one of `connected`, `issued`, `captured` and `ran`.
 fn collectives(log: &str, rank: usize, stage: &str) -> Vec<String> {
     let start = format!("{rank} {stage} ");
     log.lines().filter_map(|line| line.strip_prefix(&start)).map(str::to_owned).collect()
@@ -60,11 +61,24 @@ proptest! {
         let ran = of_buckets(steps.map(|step| step["graph_bucket"].as_u64().unwrap()));
         prop_assert!(!ran.is_empty() && !collectives(&at_start, 0, "issued").is_empty());
         for rank in 0..ranks {
-            let warm_up = [collectives(&at_start, rank, "issued"), of_buckets([1])].concat();
+            let warm_up = [collectives(&at_start, rank, "issued"), captured.clone()].concat();
             prop_assert_eq!(warm_up, collectives(&at_start, 0, "ran"));
             prop_assert_eq!(&collectives(&at_start, rank, "captured"), &captured);
             prop_assert_eq!(&collectives(serving, rank, "ran"), &ran);
             prop_assert!(collectives(serving, rank, "issued").is_empty());
         }
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn graph_mixing_is_off_unless_the_environment_turns_it_on() {
+    for (setting, wanted) in [(None, "graph_mixing 0"), (Some("1"), "graph_mixing 1")] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let emulator = Emulator::new().set("DEVICES", "2").set("COLLECTIVE_LOG", log.path());
+        let mut serve = emulator.serve(&testdata("families/qwen3-moe"));
+        serve.env_remove(GRAPH_MIXING).envs(setting.map(|value| (GRAPH_MIXING, value)));
+        start_or_failure(serve.args(["--attention-dp=2", "--max-num-batched-tokens=2"])).unwrap();
+        assert_eq!(collectives(&fs::read_to_string(&log).unwrap(), 1, "connected"), [wanted]);
     }
 }

@@ -8,3 +8,5 @@ mod planted_bugs;
 mod ranks;
 mod start;
 mod steps;
+mod timings;
+mod variants;

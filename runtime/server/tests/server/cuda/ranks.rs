@@ -80,8 +80,9 @@ fn an_idle_rank_runs_padding_alone_and_an_idle_group_calls_no_driver() {
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn one_rank_that_fails_or_hangs_ends_the_requests_of_all_and_the_process() {
-    for model in [mixture_of_experts(), small_model()] {
-        for (fault, words) in [("error 2", "rank 2: "), ("hang 2", "--step-timeout")] {
+    let asked = "(--step-timeout); NCCL reports on rank 2: unhandled system error";
+    for (model, of_hang) in [(mixture_of_experts(), asked), (small_model(), "--step-timeout")] {
+        for (fault, words) in [("error 2", "rank 2: "), ("hang 2", of_hang)] {
             let emulator = four_gpus();
             let flags = [&FOUR_RANKS[..], &["--max-num-seqs=1", "--step-timeout=5"]].concat();
             let mut server = emulator.start(model.path(), &flags);

@@ -1,13 +1,13 @@
 //! Finding the GPU and fitting the model on it.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::os::unix::fs::symlink;
+use std::{env, fs};
 
 use serde_json::json;
 
 use crate::support::{
-    COMPLETIONS, Emulator, LIBRARIES, edit_json, failure, real_model, small_model,
+    COMPLETIONS, Emulator, LIBRARIES, Server, edit_json, failure, real_model, small_model,
     start_or_failure, testdata,
 };
 
@@ -112,6 +112,47 @@ fn no_call_that_fails_at_start_causes_a_panic_or_goes_unnoticed() {
                 "{call}:{nth}"
             );
         }
+    }
+}
+
+/// cudarc panics at the first call of a function that a library lacks.
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn a_panic_on_any_thread_ends_the_start_with_its_message() {
+    for (library, function) in [
+        ("libnvrtc.so.12", "nvrtcCreateProgram"),
+        ("libcuda.so.1", "cuMemHostAlloc"),
+        ("libnccl.so.2", "ncclAllGather"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut bytes = fs::read(LIBRARIES.join(library)).unwrap();
+        for start in 0..bytes.len() {
+            if bytes[start..].starts_with(function.as_bytes()) {
+                bytes[start] = b'_';
+            }
+        }
+        let file = folder.path().join(library);
+        fs::write(&file, bytes).unwrap();
+        symlink(&file, file.with_extension("")).unwrap();
+
+        let (emulator, log) = (Emulator::new().set("DEVICES", "2"), folder.path().join("log"));
+        let mut serve = emulator.serve(&testdata("families/qwen3-moe"));
+        serve.env("LD_LIBRARY_PATH", env::join_paths([folder.path(), &LIBRARIES]).unwrap());
+        serve.args(["--attention-dp=2", "--max-num-batched-tokens=2", "--termination-log"]);
+        assert_eq!(Server::spawn(serve.arg(&log)).exit_status().code(), Some(1));
+        let line = fs::read_to_string(log).unwrap();
+        assert!(line.contains("panicked") && line.contains(function), "{line}");
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn the_server_warns_of_nvrtc_12_8() {
+    let model = small_model();
+    for (version, is_unsound) in [("12080", true), ("12090", false)] {
+        let emulator = Emulator::new().set("TOOLKIT_VERSION", version);
+        let log = start_or_failure(emulator.serve(model.path()).arg("--max-num-batched-tokens=1"));
+        assert_eq!(log.unwrap().contains("can miscompile mma.m16n8k16"), is_unsound);
     }
 }
 

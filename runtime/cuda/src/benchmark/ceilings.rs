@@ -1,0 +1,102 @@
+//! What the GPU can do at best.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use inferrum_model::{Loader, Rows, Tensor};
+use serde::Serialize;
+
+use super::noise;
+use crate::driver::{Blas, DeviceMemory, Event, Gpu, Product, Stream};
+use crate::loader::{CudaLoader, PIECE_BYTES};
+use crate::packet::Capacity;
+use crate::panics::catch_panic;
+
+/// Far more than any cache holds.
+const COPY_BYTES: usize = 1 << 30;
+const MATRIX_SIZES: [usize; 4] = [1024, 2048, 4096, 8192];
+/// A product that takes longer is large enough to reach the peak.
+const LONG_PRODUCT: Duration = Duration::from_millis(10);
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Ceilings {
+    /// Read and written together.
+    pub copy_bytes_per_second: f64,
+    /// Of square bf16 products.
+    pub matrix_flops_per_second: f64,
+}
+
+/// Each figure takes about `measure_for`.
+pub fn ceilings(gpu: &Gpu, measure_for: Duration) -> Result<Ceilings> {
+    catch_panic(|| {
+        gpu.bind()?;
+        let stream = Arc::new(Stream::new(gpu)?);
+        Ok(Ceilings {
+            copy_bytes_per_second: copy_rate(&stream, measure_for)?,
+            matrix_flops_per_second: matrix_rate(&stream, measure_for)?,
+        })
+    })
+}
+
+/// The device's time for one call of `issue`, in batches that double until one is long enough.
+fn time_of(
+    stream: &Stream,
+    measure_for: Duration,
+    issue: impl Fn() -> Result<()>,
+) -> Result<Duration> {
+    let (started, ended) = (Event::new(stream.gpu())?, Event::new(stream.gpu())?);
+    issue()?;
+    let mut count = 1;
+    loop {
+        stream.record(&started)?;
+        (0..count).try_for_each(|_| issue())?;
+        stream.record(&ended)?;
+        ended.wait()?;
+        let time = ended.since(&started)?;
+        if time >= measure_for / 2 {
+            return Ok(time / count);
+        }
+        count *= 2;
+    }
+}
+
+fn copy_rate(stream: &Stream, measure_for: Duration) -> Result<f64> {
+    let len = COPY_BYTES.min(stream.gpu().free_bytes()? / 4);
+    let allocate = || DeviceMemory::new(stream.gpu(), len, "the bandwidth test");
+    let (from, to) = (allocate()?, allocate()?);
+    noise::fill(stream, &from, std::iter::once(0..len))?;
+    let time = time_of(stream, measure_for, || stream.copy(&from, &to, 0..len))?;
+    Ok(2.0 * len as f64 / time.as_secs_f64())
+}
+
+/// On random values, as a model has: zeros draw less power, and so run faster.
+fn matrix_rate(stream: &Arc<Stream>, measure_for: Duration) -> Result<f64> {
+    let (blas, mut best) = (Blas::new(stream)?, 0.0_f64);
+    for size in MATRIX_SIZES {
+        let mut loader = CudaLoader::new(
+            stream,
+            Capacity { tokens: size, sequences: 1, length: 1, ranks: 1 },
+            PIECE_BYTES,
+        )?;
+        let input = loader.load_matrix(&[Tensor::random("input", &[size, size])])?.memory;
+        let weights = loader.load_matrix(&[Tensor::random("weights", &[size, size])])?.memory;
+        let out = loader.buffer(Rows::Tokens, size)?.memory;
+        let (input, weights, out) = (&input, &weights, &out);
+        let product = Product {
+            input,
+            weights,
+            out,
+            out_is_f32: false,
+            rows: size,
+            inputs: size,
+            outputs: size,
+        };
+        let time = time_of(stream, measure_for, || blas.multiply(&product))?;
+        best = best.max(2.0 * size.pow(3) as f64 / time.as_secs_f64());
+        if time > LONG_PRODUCT {
+            break;
+        }
+    }
+    Ok(best)
+}

@@ -1,0 +1,158 @@
+//! Times workloads on a model with random weights.
+
+use std::slice;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use inferrum_engine::{MAX_STEPS_IN_FLIGHT, Step, buckets};
+use inferrum_model::{Config, Device, Weights};
+
+use super::by_kernel::KernelTimer;
+use super::ceilings::Ceilings;
+use super::figures::{Figures, Timing, Totals};
+use super::trace::Trace;
+use super::workload::Workload;
+use super::{cost, noise};
+use crate::driver::{Gpu, Stream};
+use crate::panics::catch_panic;
+use crate::program::{Cubin, Program};
+use crate::start::start;
+use crate::{CudaDevice, KvSize, Options, Variant};
+
+/// The server's default on a large GPU. A step multiplies the head for up to this many rows.
+const MAX_NUM_SEQS: usize = 512;
+/// A step has a dozen kernels, so each is measured for this part of the step's time to measure.
+const KERNEL_SHARE_OF_TIME: f64 = 0.1;
+
+/// Whether the GPU has room for the weights and a tenth more.
+pub fn fits(gpu: &Gpu, config: &Config) -> Result<bool> {
+    gpu.bind()?;
+    Ok(Weights::random(config)?.bytes() / 10 * 11 < gpu.free_bytes()?)
+}
+
+pub struct Benchmark<'a> {
+    pub gpu: &'a Gpu,
+    pub config: &'a Config,
+    pub variant: &'a Variant,
+    pub workloads: &'a [Workload],
+    pub ceilings: Option<Ceilings>,
+    pub max_num_batched_tokens: usize,
+    /// For each workload, so that clocks and power settle. With zero, it is timed once.
+    pub measure_for: Duration,
+    pub enforce_eager: bool,
+}
+
+impl Benchmark<'_> {
+    /// Reports each workload in turn, whatever became of those before it.
+    pub fn run(&self, mut report: impl FnMut(Timing)) {
+        let mut loaded = None;
+        for &workload in self.workloads {
+            let result = match loaded.get_or_insert_with(|| catch_panic(|| self.load())) {
+                Ok((device, timer)) => catch_panic(|| self.time(device, timer, workload)),
+                Err(error) => Err(anyhow!("cannot load the model: {error:#}")),
+            };
+            if result.is_err() {
+                // An error is fatal to a device, so the next workload gets a new one.
+                loaded.take_if(|loaded| loaded.is_ok());
+            }
+            let failure = result.as_ref().err().map(|error| format!("{error:#}"));
+            let figures = result.ok().flatten();
+            report(Timing {
+                workload: workload.label(),
+                spec: workload.to_string(),
+                figures,
+                failure,
+            });
+        }
+    }
+
+    /// Without the check at start-up: a wrong kernel is timed too.
+    fn load(&self) -> Result<(CudaDevice, KernelTimer)> {
+        let &Self { gpu, config, max_num_batched_tokens: budget, enforce_eager, .. } = self;
+        let most = |size: fn(Workload) -> usize| {
+            self.workloads.iter().copied().map(size).max().unwrap_or(1)
+        };
+        // The buckets are the server's, up to the largest that a workload needs.
+        let needed = buckets(budget).into_iter().find(|&bucket| bucket >= most(Workload::tokens));
+        let options = Options {
+            max_num_batched_tokens: needed.unwrap_or(budget),
+            max_num_seqs: most(Workload::sequences).max(MAX_NUM_SEQS),
+            max_len: most(Workload::length),
+            kv_size: KvSize::Utilization(0.95),
+            enforce_eager,
+            kernel_cache: None,
+        };
+        let cubin = Cubin::build(gpu.info(), config, self.variant)?;
+        let program = |_: &Arc<Stream>, _| Program::load(gpu, config, &cubin).map(Arc::new);
+        let weights = Weights::random(config)?;
+        let device = start(slice::from_ref(gpu), config, &weights, &options, program)?.remove(0);
+        gpu.bind()?;
+        let measure_for = self.measure_for.mul_f64(KERNEL_SHARE_OF_TIME);
+        let timer = KernelTimer::new(&device.kernels, measure_for, enforce_eager)?;
+        Ok((device, timer))
+    }
+
+    /// `None` if the KV cache is too small.
+    fn time(
+        &self,
+        device: &mut CudaDevice,
+        timer: &KernelTimer,
+        workload: Workload,
+    ) -> Result<Option<Figures>> {
+        let &Self { config, max_num_batched_tokens: budget, .. } = self;
+        ensure!(workload.sequences() <= budget, "--max-num-batched-tokens is only {budget}");
+        if workload.blocks() > device.num_blocks() {
+            return Ok(None);
+        }
+        let kernels = &device.kernels;
+        let pages = (0..config.layers.len()).map(|layer| kernels.pages(layer, workload.blocks()));
+        noise::fill(&kernels.stream, kernels.cache.as_ref().context("there is no cache")?, pages)?;
+
+        let steps = workload.steps(config.vocab_size, budget);
+        if !self.measure_for.is_zero() {
+            mean_time(device, &steps, Duration::ZERO).context("while warming up")?;
+        }
+        let mut totals = Totals::default();
+        totals.time = self.gpu.profile(|| mean_time(device, &steps, self.measure_for))?;
+        for step in &steps {
+            let trace = Trace::of(device, config, step)?;
+            totals.tokens.push(step.num_tokens());
+            totals.costs.push(cost::of_step(&trace.layers));
+            let layers = trace.layers.iter().zip(&config.layers);
+            let with_experts = layers.filter(|(_, kind)| kind.has_experts);
+            totals.experts_in_use.extend(with_experts.map(|(sizes, _)| sizes.experts_in_use));
+            for kernel in timer.time_each(&device.kernels, &trace)? {
+                totals.add_kernel(kernel);
+            }
+        }
+        Ok(Some(totals.figures(self.ceilings)))
+    }
+}
+
+/// The time of all `steps` by the host's clock, run as the server runs them: sampled, and two in
+/// flight. They are run once, and then again until `measure_for` has passed.
+fn mean_time(device: &mut CudaDevice, steps: &[Step], measure_for: Duration) -> Result<Duration> {
+    let mut samples = Vec::new();
+    let mut wait = |device: &mut CudaDevice| {
+        device.wait(&mut samples)?;
+        ensure!(samples.iter().all(Option::is_some), "the model's logits are not finite");
+        Ok(())
+    };
+    let started = Instant::now();
+    let mut rounds = 0;
+    let mut in_flight = 0;
+    while rounds == 0 || started.elapsed() < measure_for {
+        for step in steps {
+            if in_flight == MAX_STEPS_IN_FLIGHT {
+                wait(device)?;
+                in_flight -= 1;
+            }
+            device.submit(step)?;
+            in_flight += 1;
+        }
+        rounds += 1;
+    }
+    (0..in_flight).try_for_each(|_| wait(device))?;
+    Ok(started.elapsed() / rounds)
+}

@@ -1,0 +1,95 @@
+//! One step as the list of its launches, each with its name and its cost.
+
+use anyhow::{Context, Result};
+use inferrum_engine::Step;
+use inferrum_model::Config;
+
+use super::cost::{self, Cost, Reads, Sizes};
+use crate::CudaDevice;
+use crate::driver::launch::{Launch, Operation};
+use crate::driver::{Address, DeviceMemory};
+
+pub(super) struct Entry {
+    pub name: &'static str,
+    pub launch: Launch,
+    pub cost: Cost,
+    pub reads: Reads,
+}
+
+/// Its launches refer to the device that it was made on, and to the step that this then had.
+pub(super) struct Trace {
+    pub entries: Vec<Entry>,
+    pub layers: Vec<Sizes>,
+    /// All layers route into the same buffers. The experts' launches here read a copy of their own
+    /// layer's routing, so that they do that layer's work when they are repeated alone.
+    _routings: Vec<DeviceMemory>,
+}
+
+impl Trace {
+    /// Runs the step launch by launch, to learn which experts each layer chooses.
+    pub fn of(device: &mut CudaDevice, config: &Config, step: &Step) -> Result<Self> {
+        let launches = device.launches_of(step)?;
+        let names = names_of(&launches);
+        let kernels = &mut device.kernels;
+        let mut layers = Vec::new();
+        for (index, layer) in config.layers.iter().enumerate() {
+            let partial_results = kernels.encoder.num_partial_results(step, layer.window);
+            layers.push(Sizes::new(config, index, step, partial_results));
+        }
+
+        let stream = &kernels.stream;
+        let mut entries = Vec::new();
+        let mut routings = Vec::new();
+        let mut moved: Vec<(Address, Address)> = Vec::new();
+        let mut layers_begun = 0_usize;
+        for (mut launch, name) in launches.into_iter().zip(names) {
+            if name == QKV {
+                layers_begun += 1;
+                moved.clear();
+            }
+            let sizes = &mut layers[layers_begun.saturating_sub(1)];
+            for argument in &mut launch.arguments {
+                let copy = moved.iter().find(|(original, _)| original == argument);
+                *argument = copy.map_or(*argument, |&(_, copy)| copy);
+            }
+            // SAFETY: the device is borrowed, and each copy is as large as its original.
+            unsafe { launch.issue() }?;
+            if name == "group_by_expert" {
+                let mixer = kernels.mixer.as_ref().context("the model has no experts")?;
+                sizes.experts_in_use = mixer.experts_in_use(stream)?;
+                for original in mixer.routing() {
+                    let copy = DeviceMemory::new(stream.gpu(), original.len(), "timing kernels")?;
+                    stream.copy(original, &copy, 0..copy.len())?;
+                    moved.push((original.address(), copy.address()));
+                    routings.push(copy);
+                }
+            }
+            let (cost, reads) = cost::of_launch(launch.operation, sizes)?;
+            entries.push(Entry { name, launch, cost, reads });
+        }
+        stream.synchronize()?;
+        Ok(Self { entries, layers, _routings: routings })
+    }
+}
+
+/// Each layer has one, before any other launch whose cost depends on the layer.
+const QKV: &str = "gemm_qkv";
+
+/// A GEMM is named for its role, which the kernels around it tell.
+fn names_of(launches: &[Launch]) -> Vec<&'static str> {
+    let kernel_at = |index: usize| match launches.get(index)?.operation {
+        Operation::Kernel { name, .. } => Some(name),
+        Operation::Gemm(_) => None,
+    };
+    let role_at =
+        |index: usize| match (index.checked_sub(1).and_then(kernel_at), kernel_at(index + 1)) {
+            (_, Some("rope_and_store")) => QKV,
+            (Some("merge_attention"), _) => "gemm_attention_out",
+            (_, Some("swiglu")) => "gemm_gate_up",
+            (Some("swiglu"), _) => "gemm_down",
+            (_, Some("route")) => "gemm_router",
+            (_, Some("sample")) => "gemm_head",
+            _ => "gemm",
+        };
+    (0..launches.len()).map(|index| kernel_at(index).unwrap_or_else(|| role_at(index))).collect()
+}

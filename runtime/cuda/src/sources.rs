@@ -1,0 +1,81 @@
+//! What NVRTC is given: the files in kernels/, or a developer's variant of them.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use inferrum_model::Config;
+use serde::{Serialize, Serializer};
+
+use crate::tuning::Tuning;
+
+const TUNING_FILE: &str = "tuning.json";
+
+const HEADERS: [(&str, &str); 3] = [
+    ("ptx.cuh", include_str!("../kernels/ptx.cuh")),
+    ("common.cuh", include_str!("../kernels/common.cuh")),
+    ("ranking.cuh", include_str!("../kernels/ranking.cuh")),
+];
+const KERNELS: [(&str, &str); 3] = [
+    ("attention.cu", include_str!("../kernels/attention.cu")),
+    ("rowwise.cu", include_str!("../kernels/rowwise.cu")),
+    ("sampling.cu", include_str!("../kernels/sampling.cu")),
+];
+const EXPERT_KERNELS: [(&str, &str); 2] = [
+    ("routing.cu", include_str!("../kernels/routing.cu")),
+    ("experts.cu", include_str!("../kernels/experts.cu")),
+];
+
+/// How the kernels differ from those in the binary. By default they do not.
+#[derive(Debug, Default, Serialize)]
+pub struct Variant {
+    /// The text that replaces a file, by the file's name.
+    #[serde(serialize_with = "names")]
+    files: BTreeMap<String, String>,
+    pub(crate) tuning: Tuning,
+    /// They follow our own.
+    pub(crate) nvrtc_options: Vec<String>,
+}
+
+fn names<S: Serializer>(files: &BTreeMap<String, String>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(files.keys())
+}
+
+impl Variant {
+    /// `folder` may hold any of the files in kernels/, and a `tuning.json`.
+    pub fn load(folder: Option<&Path>, nvrtc_options: Vec<String>) -> Result<Self> {
+        let mut variant = Self { nvrtc_options, ..Self::default() };
+        let Some(folder) = folder else { return Ok(variant) };
+        for entry in fs::read_dir(folder).with_context(|| folder.display().to_string())? {
+            let path = entry?.path();
+            variant.add(&path).with_context(|| path.display().to_string())?;
+        }
+        Ok(variant)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let known = [&HEADERS[..], &KERNELS, &EXPERT_KERNELS].concat();
+        let known: Vec<_> = known.into_iter().map(|(name, _)| name).collect();
+        if name == TUNING_FILE {
+            self.tuning = serde_json::from_slice(&fs::read(path)?)?;
+            self.tuning.check()
+        } else if known.contains(&&*name) {
+            self.files.insert(name.into_owned(), fs::read_to_string(path)?);
+            Ok(())
+        } else {
+            bail!("it replaces nothing; the files are {} and {TUNING_FILE}", known.join(", "))
+        }
+    }
+
+    /// The main source for a model, and the name and the text of each file that it may include.
+    pub(crate) fn sources(&self, config: &Config) -> (String, Vec<(&str, &str)>) {
+        let experts = EXPERT_KERNELS.into_iter().filter(|_| config.has_experts());
+        let kernels = KERNELS.into_iter().chain(experts);
+        let main = kernels.clone().map(|(name, _)| format!("#include \"{name}\"\n")).collect();
+        let files = HEADERS.into_iter().chain(kernels);
+        let replace = |(name, text)| (name, self.files.get(name).map_or(text, String::as_str));
+        (main, files.map(replace).collect())
+    }
+}
