@@ -16,7 +16,7 @@ _REFERENCES = Path(__file__).parents[2] / "testdata/smollm2-135m-instruct.json"
 CASES: list[dict[str, Any]] = json.loads(_REFERENCES.read_text(encoding="utf-8"))["cases"]
 TEXT_CASE = CASES[0]
 CHAT_CASE = next(case for case in CASES if "messages" in case["request"])
-# The server keeps keys and values in 16 bits.
+# For a single token, or a sum. The server keeps keys and values in 16 bits.
 LOGPROB_TOLERANCE = 0.02
 
 

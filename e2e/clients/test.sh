@@ -24,7 +24,7 @@ mkdir -p "$(dirname "$clients")"
   rm -rf "$clients"
   python3 -m venv "$clients"
   "$clients/bin/pip" install --quiet --disable-pip-version-check --no-cache-dir --no-deps \
-    --requirement requirements.txt
+    --no-compile --requirement requirements.txt
   "$tool" npm install --prefix "$clients" --silent --ignore-scripts --no-audit --no-fund \
     --no-update-notifier "${node_packages[@]}"
   touch "$clients/.installed"
@@ -50,10 +50,16 @@ trap 'exit 143' TERM
 # From here on nothing leaves this host, and no setting of the developer's reaches a client.
 unset "${!OPENAI_@}" "${!INFERRUM_@}" "${!AIPERF_@}" "${!OTEL_@}" RUST_LOG
 unset {HTTP,HTTPS,ALL}_PROXY {http,https,all}_proxy
-# The clients find their tokenizer in the cache that the server has filled.
-export HF_HUB_CACHE=${chat_folder%/models--*}
-export HF_HOME=$scratch/huggingface HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1
-export PYTHONDONTWRITEBYTECODE=1 HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 WANDB_MODE=disabled
+# The clients find their tokenizer in a cache of their own. In one that Python has downloaded to,
+# they would expect every file of the repository.
+export HF_HOME=$scratch/huggingface HF_HUB_CACHE=$scratch/hub HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1
+repository=$HF_HUB_CACHE/models--${CHAT_MODEL/\//--}
+mkdir -p "$repository"/{refs,snapshots}
+ln -s "$chat_folder" "$repository/snapshots"
+printf %s "${chat_folder##*/}" >"$repository/refs/main"
+# Only the modules that are imported get compiled, which is far quicker than all of them.
+export PYTHONPYCACHEPREFIX=$clients/bytecode
+export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 WANDB_MODE=disabled
 export OPENAI_API_KEY=sesame
 
 # serve NAME FOLDER: starts a server, and sets `url` once it is ready.
