@@ -21,13 +21,13 @@ SCORE_SPREAD = 1.6
 FP4_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 
-def randomize(model: Any) -> None:
+def randomize(model: Any, score_spread: float = SCORE_SPREAD) -> None:
     config, attention = model.config, model.model.layers[0].self_attn
     embedding = getattr(config, "embedding_multiplier", 1.0)
     branch = 1 / getattr(config, "residual_multiplier", 1.0)
     scores = attention.scaling * attention.head_dim**0.5
     scores *= model.model.rotary_emb.attention_scaling**2
-    query_key = (SCORE_SPREAD / scores) ** 0.5
+    query_key = (score_spread / scores) ** 0.5
     limit = getattr(config, "swiglu_limit", None)
 
     for name, weight in model.named_parameters():
@@ -54,7 +54,10 @@ def randomize(model: Any) -> None:
         elif "o_proj" in name:
             weight.normal_(0, 1.5 * branch / inputs**0.5)
         elif "down_proj" in name:
-            gain = 0.7 if limit else 1.4 if "experts" in name else 1.0
+            gain = 1.4 if "experts" in name else 1.0
+            if limit:
+                # The activations grow with the square of the limit.
+                gain = 0.7 * min(1.0, (2.5 / limit) ** 2)
             weight.normal_(0, gain * branch / inputs**0.5)
         elif "gate_up_proj" in name and limit:
             weight.normal_(0, 0.7 * limit / inputs**0.5)

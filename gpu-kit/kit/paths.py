@@ -1,0 +1,11 @@
+"""Where things are in an unpacked kit."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+INFERRUM = ROOT / "bin" / "inferrum"
+EMULATOR = ROOT / "emulator"
+KERNELS = ROOT / "kernels"
+VARIANTS = ROOT / "variants"
+FAMILIES = ROOT / "testdata" / "families"
+COMMIT = ROOT / "COMMIT"

@@ -1,0 +1,1 @@
+"""Programs that need PyTorch. Each runs in a process of its own."""

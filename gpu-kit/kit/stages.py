@@ -1,0 +1,83 @@
+"""Each stage's tasks, the most valuable first, with their time limits in seconds."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from kit import gpu_check
+from kit.host import Host
+from kit.runner import Phase, Task
+from kit.tables import MODELS, SANITIZERS, SHARED_FAMILY
+from kit.tasks import profile, sanitizers, serving, steps, tiny, variants, widths
+
+# What a task at real widths may take of a GPU's memory. `gpu-check` takes about half as much.
+LARGE_TASK_BYTES = 32 << 30
+STUDIED_MODELS = [model for model in MODELS if model.is_studied]
+
+
+def check(host: Host, variant_folders: list[Path]) -> list[Phase]:
+    """Most of its time is the host's, so tasks share the GPU. The slow sanitizers come last."""
+    small = [
+        Task("gpu-check", partial(gpu_check.check, host, ["--checks=kernels,models,nccl"]), 150)
+    ]
+    for family in tiny.families():
+        small.append(Task(f"tiny {family}", partial(tiny.check, host, family, 1), 90))
+    shared = partial(tiny.check, host, SHARED_FAMILY, 2)
+    small.append(Task(f"tiny {SHARED_FAMILY} on two GPUs", shared, 90))
+
+    large = [Task(f"widths {one.name}", partial(widths.check, host, one), 180) for one in MODELS]
+    for folder in variant_folders:
+        large.append(Task(f"variant {folder.name}", partial(variants.check, host, folder), 150))
+
+    sanitized = [
+        Task(f"{one.tool} {model.name}", partial(sanitizers.check, host, one, model), 90)
+        for model in STUDIED_MODELS
+        for one in SANITIZERS
+    ]
+    for one in SANITIZERS:
+        sanitized.append(
+            Task(f"{one.tool} gpu-check", partial(sanitizers.check, host, one, None), 300)
+        )
+
+    # The emulated GPU is small, and so is all that runs on it.
+    large_at_once = 2 if host.is_rehearsal else max(1, host.gpu["memory_bytes"] // LARGE_TASK_BYTES)
+    return [Phase(small, 8), Phase(large, large_at_once), Phase(sanitized, 2 * large_at_once)]
+
+
+def time(host: Host, variant_folders: list[Path]) -> list[Phase]:
+    """Each task has the GPU to itself. Whoever brings variants wants them first."""
+    tasks = []
+    for model in STUDIED_MODELS if variant_folders else []:
+        comparison = variants.Comparison(host, model)
+        tasks.append(Task(f"variants' baseline {model.name}", comparison.measure_baseline, 60))
+        for folder in variant_folders:
+            name = f"variant {folder.name} {model.name}"
+            tasks.append(Task(name, partial(comparison.measure, folder), 60))
+    for model in MODELS:
+        if model.is_timed:
+            own = steps.Steps(host, model)
+            tasks.append(Task(f"steps {model.name}", own.measure, 150))
+            tasks.append(Task(f"pytorch {model.name}", own.compare, 90))
+        if model.is_served:
+            tasks.append(Task(f"serving {model.name}", partial(serving.measure, host, model), 180))
+    return [Phase(tasks)]
+
+
+def profile_kernels(host: Host, _variant_folders: list[Path]) -> list[Phase]:
+    plain = [
+        Task(f"steps {model.name}", partial(profile.run_plainly, host, model), 60)
+        for model in STUDIED_MODELS
+    ]
+    profiled = [
+        Task(f"ncu {model.name} {workload}", partial(profile.profile, host, model, workload), 120)
+        for workload in host.scale.studied_workloads
+        for model in STUDIED_MODELS
+    ]
+    return [Phase([*plain, *profiled])]
+
+
+STAGES: dict[str, Callable[[Host, list[Path]], list[Phase]]] = {
+    "check": check,
+    "time": time,
+    "profile": profile_kernels,
+}

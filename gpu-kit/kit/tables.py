@@ -1,0 +1,252 @@
+"""What the kit runs. A new model, workload, kernel or sanitizer is a row here."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    # The fields of its config.json that bear on the computation.
+    config: Config
+    # How many layers its random checkpoint has in `check`.
+    checked_layers: int = 2
+    is_timed: bool = True
+    # Whether `time` also puts a server under load.
+    is_served: bool = False
+    # Whether `profile`, the sanitizers and the timing of variants use its widths.
+    is_studied: bool = False
+
+
+MODELS = [
+    Model(
+        "llama-3.1-8b",
+        {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "vocab_size": 128256,
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 500000.0,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 8192,
+            },
+        },
+        checked_layers=4,
+        is_served=True,
+        is_studied=True,
+    ),
+    Model(
+        "qwen3-30b-a3b",
+        {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "vocab_size": 151936,
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "num_hidden_layers": 48,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "max_position_embeddings": 40960,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 1000000.0,
+        },
+        is_studied=True,
+    ),
+    Model(
+        "gpt-oss-20b",
+        {
+            "architectures": ["GptOssForCausalLM"],
+            "model_type": "gpt_oss",
+            "vocab_size": 201088,
+            "hidden_size": 2880,
+            "intermediate_size": 2880,
+            "num_local_experts": 32,
+            "num_experts_per_tok": 4,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "attention_bias": True,
+            "sliding_window": 128,
+            "swiglu_limit": 7.0,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 150000.0,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "original_max_position_embeddings": 4096,
+                "truncate": False,
+            },
+        },
+    ),
+    Model(
+        "qwen2.5-7b",
+        {
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "vocab_size": 152064,
+            "hidden_size": 3584,
+            "intermediate_size": 18944,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 28,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "max_position_embeddings": 32768,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 1000000.0,
+        },
+        checked_layers=3,
+        is_timed=False,
+    ),
+]
+
+# Every folder of testdata/families is checked on one GPU. This one also shares its experts on two.
+SHARED_FAMILY = "qwen3-moe"
+
+
+@dataclass(frozen=True)
+class Sanitizer:
+    tool: str
+    # In the form of `inferrum gpu-check --checks`.
+    checks: str
+    # initcheck must, or it would take what cuBLAS writes for uninitialized.
+    watches_cublas: bool
+    options: tuple[str, ...] = ()
+
+
+SANITIZERS = [
+    # Inferrum checks each call's status itself, and cuBLAS makes calls that are meant to fail.
+    Sanitizer("memcheck", "kernels,models", True, ("--padding=128", "--report-api-errors=no")),
+    Sanitizer("racecheck", "kernels", False),
+    Sanitizer("initcheck", "models", True),
+    Sanitizer("synccheck", "kernels", False),
+]
+
+# The kernels that `profile` gives to ncu.
+HOT_KERNELS = [
+    "attention",
+    "merge_attention",
+    "gate_up_few",
+    "gate_up_many",
+    "down_few",
+    "down_many",
+    "route",
+    "group_by_expert",
+    "combine_experts",
+    "rope_and_store",
+    "swiglu",
+    "sample",
+]
+# The kernels that together do the work of PyTorch's SDPA.
+ATTENTION_KERNELS = ["attention", "merge_attention"]
+
+# What report.json quotes of ncu's measurements.
+NCU_METRICS = {
+    "nanoseconds": "gpu__time_duration.sum",
+    "dram_percent": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+    "compute_percent": "sm__throughput.avg.pct_of_peak_sustained_elapsed",
+    "tensor_percent": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
+    "occupancy_percent": "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "registers": "launch__registers_per_thread",
+}
+
+
+@dataclass(frozen=True)
+class Load:
+    clients: int
+    requests_each: int
+    prompt_tokens: int
+    reply_tokens: int
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The sizes of a real run, or those of a rehearsal."""
+
+    # No field of a model's config exceeds its value here.
+    config_caps: dict[str, int]
+    checked_prompts: list[int]
+    checked_reply_tokens: int
+    # In the form of `inferrum gpu-check --workloads`.
+    timed_workloads: list[str]
+    studied_workloads: list[str]
+    measure_seconds: float
+    load: Load
+    server_flags: list[str]
+
+    def config(self, model: Model, layers: int | None = None) -> Config:
+        config = {
+            name: min(value, self.config_caps[name]) if name in self.config_caps else value
+            for name, value in model.config.items()
+        }
+        return {**config, "num_hidden_layers": layers or config["num_hidden_layers"]}
+
+
+FULL = Scale(
+    config_caps={},
+    checked_prompts=[17, 700, 9000],
+    checked_reply_tokens=32,
+    timed_workloads=[
+        "decode:1x1024",
+        "decode:32x1024",
+        "decode:256x512",
+        "decode:1x32768",
+        "prefill:2048",
+        "prefill:8192",
+        "prefill:32768",
+    ],
+    studied_workloads=["prefill:8192", "decode:32x1024", "decode:1x32768"],
+    measure_seconds=1.0,
+    load=Load(clients=256, requests_each=2, prompt_tokens=1000, reply_tokens=1000),
+    server_flags=[],
+)
+
+REHEARSAL = Scale(
+    config_caps={
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "moe_intermediate_size": 32,
+        "num_experts": 12,
+        "num_local_experts": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+    checked_prompts=[17, 70, 300],
+    checked_reply_tokens=16,
+    timed_workloads=["decode:1x64", "decode:4x64", "prefill:96"],
+    studied_workloads=["prefill:96", "decode:4x64"],
+    measure_seconds=0.02,
+    load=Load(clients=8, requests_each=2, prompt_tokens=40, reply_tokens=10),
+    server_flags=["--max-num-batched-tokens=128", "--max-num-seqs=16"],
+)
+
+
+def write_config(config: Config, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    return folder

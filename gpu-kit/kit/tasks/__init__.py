@@ -1,0 +1,1 @@
+"""The pieces of work that the stages are made of."""

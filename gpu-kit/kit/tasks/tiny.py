@@ -1,0 +1,64 @@
+"""Each family's tiny checkpoint, against the answers that float32 `transformers` gave for it."""
+
+import json
+import statistics
+from pathlib import Path
+
+from kit import paths
+from kit.host import Host
+from kit.job import Failed, Job, Skipped
+from kit.server import Server, serve, write_tokenizer
+
+# The bound of the server's own tests. The checkpoints were chosen so that bf16 stays within half of
+# it, and that leaving out any feature of a family exceeds it.
+MAX_MEAN_ERROR_NATS = 0.06
+# Small, so that many servers fit one GPU, and the longest prompt takes two steps.
+FLAGS = ["--max-num-batched-tokens=208", "--max-num-seqs=8", "--kv-cache-memory-bytes=64MiB"]
+
+
+def families() -> list[str]:
+    return sorted(folder.name for folder in paths.FAMILIES.iterdir())
+
+
+def check(host: Host, family: str, gpus: int, job: Job) -> str:
+    if host.gpu["visible_gpus"] < gpus:
+        raise Skipped(f"it needs {gpus} GPUs")
+    if gpus > 1 and not host.has_nccl:
+        raise Skipped("there is no NCCL for this version of CUDA")
+    cases = json.loads((paths.FAMILIES / family / "reference.json").read_bytes())["cases"]
+    errors = []
+    model = link_checkpoint(family, job.folder)
+    with serve(job, host, model, [*FLAGS, f"--attention-dp={gpus}"]) as server:
+        for case in cases:
+            logprobs = logprobs_along(server, case["prompt_ids"], case["tokens"])
+            errors += [abs(a - b) for a, b in zip(logprobs, case["logprobs"], strict=True)]
+    mean = statistics.fmean(errors)
+    job.record(mean_error=mean, largest_error=max(errors), bound=MAX_MEAN_ERROR_NATS)
+    summary = f"a mean error of {mean:.4f} nats over {len(errors)} tokens"
+    if not mean <= MAX_MEAN_ERROR_NATS:
+        raise Failed(f"{summary}, and {MAX_MEAN_ERROR_NATS} is allowed")
+    return summary
+
+
+def link_checkpoint(family: str, parent: Path) -> Path:
+    folder = parent / family
+    folder.mkdir()
+    for file in (paths.FAMILIES / family).iterdir():
+        (folder / file.name).symlink_to(file)
+    write_tokenizer(folder)
+    return folder
+
+
+def logprobs_along(server: Server, prompt: list[int], tokens: list[int]) -> list[float]:
+    """The server's logprob of each of `tokens`. Where it prefers another, it is asked anew."""
+    logprobs: list[float] = []
+    while wanted := tokens[len(logprobs) :]:
+        [answer], _ = server.greedy([prompt + tokens[: len(logprobs)]], len(wanted))
+        for token, chosen, candidates in zip(wanted, answer.tokens, answer.candidates, strict=True):
+            if token not in candidates:
+                place = len(prompt) + len(logprobs)
+                raise Failed(f"the right token at {place} is not among the server's likeliest")
+            logprobs.append(candidates[token])
+            if chosen != token:
+                break
+    return logprobs
