@@ -17,15 +17,24 @@ if readelf --dynamic "$libraries"/*.so | grep NEEDED | grep -vE '\[(libc|libm|li
   exit 1
 fi
 
-# A copy shows that they work anywhere, and starts with an empty cache.
-cp --no-dereference "$libraries"/lib* tests/kernels.cu "$scratch"
-env --ignore-environment --chdir "$scratch" PATH="$PATH" LD_LIBRARY_PATH="$scratch" \
-  "$programs/self-test"
-
 nvrtc=$(package nvrtc)
 find_headers runtime nvcc cccl cutlass
+
+# The three parts run side by side, since each uses one core at most.
+parts=()
 for architecture in sm_80 sm_90; do
   LD_LIBRARY_PATH=$nvrtc/lib "$programs/compare-wrappers" tests/wrappers/wrappers.cu \
     "--gpu-architecture=$architecture" --std=c++17 --device-as-default-execution-space \
-    -I../kernels "${includes[@]/#-isystem/-I}"
+    -I../kernels "${includes[@]/#-isystem/-I}" &
+  parts+=($!)
 done
+
+# A copy shows that they work anywhere, and starts with an empty cache.
+cp --no-dereference "$libraries"/lib* tests/kernels.cu "$scratch"
+status=0
+env --ignore-environment --chdir "$scratch" PATH="$PATH" LD_LIBRARY_PATH="$scratch" \
+  "$programs/self-test" || status=1
+for part in "${parts[@]}"; do
+  wait "$part" || status=1
+done
+exit "$status"

@@ -87,7 +87,10 @@ fn exit_with_usage(error: &clap::Error) -> ! {
 
 fn run(command: Command) -> Result<(), Fatal> {
     match command {
-        Command::Serve(args) => block_on(serve::serve(*args)),
+        Command::Serve(args) => {
+            gpu_check::warn_of_ignored_variant();
+            block_on(serve::serve(*args))
+        }
         Command::Download { model } => block_on(async {
             let source = Source::parse(&model).because(Reason::ModelNotFound)?;
             let folder = source.fetch().await.because(Reason::DownloadFailed)?;

@@ -57,12 +57,14 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction han
     const auto function = find_function(handle);
     require(threads > 0, CUDA_ERROR_INVALID_VALUE, "a block needs a thread");
     const auto block_threads = static_cast<unsigned>(threads);
-    if (block_threads > function->kernel->max_threads || shared_bytes > function->max_shared_bytes) {
+    if (block_threads > function->kernel->max_threads ||
+        shared_bytes > function->max_shared_bytes) {
       *blocks = 0;
       return;
     }
     const size_t registers = round_up(block_threads, WARP_LANES) * REGISTERS_PER_THREAD;
     const size_t shared = round_up(shared_bytes + RESERVED_SHARED_BYTES, SHARED_GRANULE_BYTES);
-    *blocks = static_cast<int>(std::min(REGISTERS / std::min(registers, REGISTERS), multiprocessor_shared_bytes() / shared));
+    *blocks = static_cast<int>(std::min(REGISTERS / std::min(registers, REGISTERS),
+                                        multiprocessor_shared_bytes() / shared));
   });
 }

@@ -166,7 +166,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t* handles, int count, const int* devices)
     driver->watch_group(group);
     const bool mixes = wants_graph_mixing();
     for (size_t index = 0; index < chosen.size(); ++index) {
-      handles[index] = ranks().add(std::make_shared<const Rank>(group, index, chosen[index], mixes));
+      handles[index] =
+          ranks().add(std::make_shared<const Rank>(group, index, chosen[index], mixes));
       log_event(index, "connected", "graph_mixing", mixes ? 1 : 0);
     }
   });

@@ -34,8 +34,8 @@ int parse_architecture(std::string_view name) {
 // These change nothing here: kernels are always C++17, never meet ptxas, and the
 // cache here is not the one that the option means.
 bool is_inert(std::string_view word) {
-  return word == "--std=c++17" || word.starts_with("--ptxas-options=") || word.starts_with("-Xptxas=") || word == "--generate-line-info" ||
-         word == "--no-cache";
+  return word == "--std=c++17" || word.starts_with("--ptxas-options=") ||
+         word.starts_with("-Xptxas=") || word == "--generate-line-info" || word == "--no-cache";
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 //! The flags of `inferrum gpu-check`.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +9,8 @@ use clap::{Args, value_parser};
 use inferrum_cuda::benchmark::{DEFAULT_WORKLOADS, Workload};
 use inferrum_cuda::check::{Selection, parse_selection};
 
+const KERNEL_DIR: &str = "INFERRUM_KERNEL_DIR";
+const NVRTC_OPTIONS: &str = "INFERRUM_NVRTC_OPTIONS";
 const MAX_MEASURE_SECONDS: f64 = 3600.0;
 
 #[derive(Args)]
@@ -49,12 +52,19 @@ pub struct GpuCheckArgs {
     pub enforce_eager: bool,
 
     /// A folder of kernel files, and perhaps a tuning.json, that replace those in the binary
-    #[arg(long, env = "INFERRUM_KERNEL_DIR", hide = true, value_name = "DIR")]
+    #[arg(long, env = KERNEL_DIR, hide = true, value_name = "DIR")]
     pub kernel_dir: Option<PathBuf>,
 
     /// One more option for NVRTC, such as --ptxas-options=-O0. Spaces separate several
-    #[arg(long, env = "INFERRUM_NVRTC_OPTIONS", hide = true, allow_hyphen_values = true)]
+    #[arg(long, env = NVRTC_OPTIONS, hide = true, allow_hyphen_values = true)]
     pub nvrtc_option: Vec<String>,
+}
+
+/// So that nobody takes a server's answers or speed for those of a kernel variant.
+pub fn warn_of_ignored_variant() {
+    for name in [KERNEL_DIR, NVRTC_OPTIONS].into_iter().filter(|name| env::var_os(name).is_some()) {
+        tracing::warn!("{name} is ignored: only `inferrum gpu-check` reads it");
+    }
 }
 
 #[derive(Clone)]

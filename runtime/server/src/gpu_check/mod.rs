@@ -14,7 +14,7 @@ use inferrum_engine::Limits;
 use inferrum_model::{Config, Device, Weights};
 use tracing::{info, warn};
 
-pub use self::args::GpuCheckArgs;
+pub use self::args::{GpuCheckArgs, warn_of_ignored_variant};
 use self::report::Report;
 
 /// Goes on after any failure that leaves something to try, and prints the report in any case.

@@ -29,10 +29,12 @@ pub fn time(emulator: &Emulator, model: &Path, flags: &[&str]) -> (Value, bool) 
 fn every_check_passes_and_the_text_has_the_time_of_each_kernel() {
     let model = small_model();
     let mut command = Emulator::new().set("MEMORY", "400000000").inferrum();
-    command.args(["gpu-check", "--measure-seconds=0", "--workloads=decode:1x512", "--model"]);
+    let workloads = "--workloads=decode:1x512,decode:256x512,decode:1x32768,prefill:2048";
+    command.args(["gpu-check", "--measure-seconds=0", workloads, "--model"]);
     let output = command.arg(model.path()).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.matches(" ok\n").count() == 58, "{text}");
+    assert_eq!(text.matches("\n  attention ").count(), 4, "{text}");
     for words in ["GB/s", "decode, batch 1 ", "\n  gemm_down 1x40x72 ", "NCCL is not checked"] {
         assert!(text.contains(words), "{words}\n{text}");
     }

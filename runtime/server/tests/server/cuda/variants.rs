@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::gpu_check::{report, time};
 use super::timings::kernel;
-use crate::support::{Emulator, small_model};
+use crate::support::{Emulator, small_model, start_or_failure};
 
 /// In place of attention: it makes the first row NaN unless the first page looks random.
 const CACHE_PROBE: &str = r#"
@@ -36,7 +36,7 @@ fn kernel_dir(name: &str, text: &str) -> (TempDir, String) {
 #[ignore = "needs the CUDA emulator"]
 fn a_replaced_kernel_is_checked_and_timed_on_a_cache_of_random_values() {
     let (emulator, model) = (Emulator::new(), small_model());
-    let (_folder, variant) = kernel_dir("attention.cu", CACHE_PROBE);
+    let (folder, variant) = kernel_dir("attention.cu", CACHE_PROBE);
     let run = |options| {
         let flags = ["--checks=start-up", "--workloads=decode:1x40", &variant];
         time(&emulator, model.path(), &[&flags[..], &["--nvrtc-option", options]].concat()).0
@@ -51,7 +51,9 @@ fn a_replaced_kernel_is_checked_and_timed_on_a_cache_of_random_values() {
     let report = run("-DLEAST_CHANGES=1001");
     assert_eq!(report["timings"][0]["failure"], "the model's logits are not finite");
     // The server, with the same kernel cache, still gets kernels that pass its check.
-    emulator.start(model.path(), &["--max-num-batched-tokens=2"]);
+    let mut serve = emulator.serve(model.path());
+    serve.arg("--max-num-batched-tokens=2").env("INFERRUM_KERNEL_DIR", folder.path());
+    assert!(start_or_failure(&mut serve).unwrap().contains("INFERRUM_KERNEL_DIR is ignored"));
 }
 
 #[test]
