@@ -58,9 +58,9 @@ demo_answers_and_is_scraped() {
 
 demo_cleans_up_after_ctrl_c() {
   local demo status=0
-  # With job control it is a process group that takes SIGINT, as in a terminal.
+  # As in a terminal, it is a process group of its own, and SIGINT is not ignored.
   set -m
-  e2e/demo.sh &>"$STATE/log/interrupted-demo.log" &
+  env --default-signal=INT e2e/demo.sh &>"$STATE/log/interrupted-demo.log" &
   demo=$!
   set +m
   wait_for 300 "the demo's service" grep --quiet "Starting a Prometheus" "$STATE/log/interrupted-demo.log"

@@ -81,7 +81,23 @@ delete_own_crds() {
   done
 }
 
+# This only saves time. Kubernetes would look at a namespace with pods again after half of their
+# grace period, which is minutes for a model's pod.
+stop_own_pods() {
+  local namespaces namespace kind
+  namespaces=$(kubectl get namespaces --selector "$label" --output 'jsonpath={.items[*].metadata.name}')
+  for namespace in $namespaces; do
+    for kind in "$CRD" deployments; do
+      kubectl delete "$kind" --all --namespace "$namespace" --wait=false
+    done
+  done
+  for namespace in $namespaces; do
+    kubectl wait --for=delete pods --all --namespace "$namespace" --timeout 1m
+  done
+} &>/dev/null
+
 delete_own_objects() {
+  stop_own_pods
   kubectl delete clusterrolebindings,clusterroles,namespaces --selector "$label" --timeout 5m \
     >/dev/null && delete_own_crds
 }
