@@ -170,7 +170,7 @@ impl CudaDevice {
         Ok(())
     }
 
-    /// Makes `step` the one that the kernels work on, and returns its launches without issuing them.
+    /// Makes `step` the one that the kernels work on, and returns its launches, not yet issued.
     pub(crate) fn launches_of(&mut self, step: &Step) -> Result<Vec<Launch>> {
         let bucket = self.buckets[self.bucket_index(step)?];
         let flight = self.spare.first_mut().context("too many steps are outstanding")?;

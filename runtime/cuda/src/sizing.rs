@@ -19,6 +19,11 @@ pub enum KvSize {
     Bytes(usize),
     /// What the model leaves of this share of the GPU's memory, as far as that is free.
     Utilization(f64),
+    /// The same, but no more than this many blocks.
+    AtMost {
+        blocks: usize,
+        utilization: f64,
+    },
 }
 
 /// The GPU's memory once everything but the cache and the graphs is on it, in bytes.
@@ -64,6 +69,11 @@ pub(crate) fn num_blocks(size: KvSize, memory: Memory, block_bytes: usize) -> Re
     );
     let room = free - reserve;
     let bytes = match size {
+        KvSize::AtMost { blocks, utilization } => {
+            return Ok(
+                num_blocks(KvSize::Utilization(utilization), memory, block_bytes)?.min(blocks)
+            );
+        }
         KvSize::Bytes(bytes) => {
             ensure!(
                 (block_bytes..=room).contains(&bytes),
@@ -114,6 +124,8 @@ mod tests {
         assert_eq!(blocks(KvSize::Utilization(0.9), 200), Ok(15));
         assert_eq!(blocks(KvSize::Utilization(1.0), 700), Ok(65));
         assert_eq!(blocks(KvSize::Bytes(650), 700), Ok(65));
+        assert_eq!(blocks(KvSize::AtMost { blocks: 7, utilization: 0.9 }, 700), Ok(7));
+        assert_eq!(blocks(KvSize::AtMost { blocks: 70, utilization: 0.9 }, 700), Ok(55));
     }
 
     #[test]

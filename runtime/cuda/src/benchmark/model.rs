@@ -79,7 +79,8 @@ impl Benchmark<'_> {
             max_num_batched_tokens: needed.unwrap_or(budget),
             max_num_seqs: most(Workload::sequences).max(MAX_NUM_SEQS),
             max_len: most(Workload::length),
-            kv_size: KvSize::Utilization(0.95),
+            // No more than is needed, since ncu saves all allocated memory to replay a kernel.
+            kv_size: KvSize::AtMost { blocks: most(Workload::blocks), utilization: 0.95 },
             enforce_eager,
             kernel_cache: None,
         };
