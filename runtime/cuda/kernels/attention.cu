@@ -18,6 +18,8 @@
 //      16 |    warp 2     |
 //      16 |    warp 3     |
 //
+// Only a tile on the diagonal or at a window's edge is masked. Every query sees all of the others.
+//
 // A long context is split over several items. They leave partial results for `merge_attention`.
 
 #include "common.cuh"
@@ -87,52 +89,77 @@ DEVICE u64 query_offset(u32 query, u32 kv_head, u32 row_width) {
   return static_cast<u64>(query / GROUP) * row_width + head_of(query, kv_head) * HEAD_DIM;
 }
 
-// Where this lane's vector lies in 16 dimensions of a page. Over a warp, those are the matrices
-// (first 8 keys, first 8 dimensions), (last keys, first dimensions), (first, last), (last, last).
-DEVICE int lane_offset() {
-  return threadIdx.x % WARP * VECTOR;
+// The position of one of the item's queries in its sequence, which is also the last key it sees.
+DEVICE u32 position_of(const WorkItem& item, u32 index) {
+  return (item.first_query + index) / GROUP + item.row_to_position;
 }
 
-// Streams an item's tiles, K then V, through shared memory.
+// Whether some of the tile's keys are hidden from some of the item's queries: from the first since
+// they come after it, or from the last since they lie before its window.
+DEVICE bool is_edge(const WorkItem& item, u32 tile_key) {
+  return tile_key + TILE_KEYS - 1 > position_of(item, 0) ||
+         (HAS_WINDOW && position_of(item, item.num_queries - 1) - tile_key >= item.window);
+}
+
+// In the first 16 dimensions of a page.
+DEVICE int offset_in_page(InSquare place) {
+  return offset_in_page(place.row, place.vector * VECTOR);
+}
+
+// Streams an item's tiles through shared memory. The caller takes keys and values in turn.
 class Ring {
  public:
   DEVICE Ring(const WorkItem& item, const u32* lists, const bf16* cache, int kv_head)
       : block_table_(lists + item.block_table),
-        cache_(cache + page_offset(0, 0, kv_head) + lane_offset()),
-        first_key_(item.first_key),
-        end_key_(item.end_key) {
+        cache_(cache + page_offset(0, 0, kv_head) + offset_of_lane()),
+        end_key_(item.end_key),
+        tile_key_(item.first_key - TILE_KEYS),
+        key_(tile_key_ + threadIdx.x / WARP * BLOCK_SIZE + threadIdx.x % BLOCK_SIZE) {
+    look_ahead();
 #pragma unroll
-    for (u32 turn = 0; turn < STAGES - 1; turn++) {
-      fetch(turn);
+    for (int turn = 0; turn < STAGES - 1; turn++) {
+      fetch(turn % 2, stages_.at(turn));
     }
   }
 
-  // Waits for the next tile. The whole block is then done with the one before, so its place is
-  // given to a new one.
-  DEVICE const bf16* next() {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();  // Each warp has waited for its own page only.
-    fetch(turn_ + STAGES - 1);
-    return stage(turn_++);
-  }
+  DEVICE const bf16* next_keys() { return next(0); }
+
+  DEVICE const bf16* next_values() { return next(1); }
 
  private:
-  static DEVICE bf16* stage(u32 turn) {
-    return reinterpret_cast<bf16*>(shared_memory()) + turn % STAGES * TILE_SIZE;
+  // A warp copies a page 16 dimensions at a time, and a lane always the same key of it.
+  static DEVICE int offset_of_lane() { return threadIdx.x % WARP * VECTOR; }
+
+  // Waits for the next stage. The whole block is then done with the one before, which is refilled.
+  DEVICE const bf16* next(int is_value) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();  // Each warp has waited for its own page only.
+    fetch((is_value + STAGES - 1) % 2, stages_.previous());
+    stages_.advance();
+    return stages_.previous();
   }
 
-  // Keys past the end become zeros: their weight is zero, but zero times a stale NaN is not.
-  DEVICE void fetch(u32 turn) const {
-    const u32 tile_key = first_key_ + turn / 2 * TILE_KEYS;
-    if (tile_key < end_key_) {
-      const int warp = threadIdx.x / WARP;
-      const u32 key = tile_key + warp * BLOCK_SIZE + threadIdx.x % BLOCK_SIZE;
-      const u32 block = block_table_[min(key, end_key_ - 1) / BLOCK_SIZE];
-      const bf16* from = cache_ + page_offset(block, turn % 2, 0);
-      bf16* to = stage(turn) + warp * PAGE_SIZE + lane_offset();
+  // Reads a block's id a tile early, so that no copy waits for its address. The table may end with
+  // the item's last key.
+  DEVICE void look_ahead() {
+    next_block_ = block_table_[min(key_ + TILE_KEYS, end_key_ - 1) / BLOCK_SIZE];
+  }
+
+  // The next tile's keys, or the values that go with the last keys. Those past the end become
+  // zeros: their weight is zero, but zero times a stale NaN is not.
+  DEVICE void fetch(int is_value, bf16* stage) {
+    if (!is_value) {
+      tile_key_ += TILE_KEYS;
+      key_ += TILE_KEYS;
+      page_ = cache_ + page_offset(next_block_, 0, 0);
+      look_ahead();
+    }
+    if (tile_key_ < end_key_) {
+      const bf16* from = page_ + page_offset(0, is_value, 0);
+      bf16* to = stage + threadIdx.x / WARP * PAGE_SIZE + offset_of_lane();
 #pragma unroll
       for (int offset = 0; offset < PAGE_SIZE; offset += WARP * VECTOR) {
-        copy_async(to + offset, from + offset, key < end_key_);
+        copy_async(to + offset, from + offset, key_ < end_key_);
       }
     }
     // An empty group counts too, so that `next` always waits for the same number.
@@ -142,9 +169,14 @@ class Ring {
   const u32* block_table_;
   // At this lane's first vector of the KV head in block 0.
   const bf16* cache_;
-  u32 first_key_;
   u32 end_key_;
-  u32 turn_ = 0;
+  // Of the tile that was fetched last: its first key, this lane's key, and that key's first vector.
+  // They start a tile before the first, modulo 2^32.
+  u32 tile_key_;
+  u32 key_;
+  const bf16* page_ = nullptr;
+  u32 next_block_;
+  Stages<STAGES, TILE_SIZE> stages_;
 };
 
 // A warp's 16 queries against PAGES pages of each tile. As `mma` lays them out, a lane has two of
@@ -154,12 +186,12 @@ class WarpAttention {
  public:
   DEVICE WarpAttention(const WorkItem& item, const bf16* qkv, int kv_head, u32 first_query,
                        int first_page)
-      : first_page_(first_page), window_(HAS_WINDOW ? item.window : NO_WINDOW) {
+      : first_page_(first_page), window_(item.window) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
+      position_[half] = position_of(item, first_query + row(half));
       // Rows past the item's last repeat it, and are never written out.
       const u32 query = item.first_query + min(first_query + row(half), item.num_queries - 1);
-      end_key_[half] = query / GROUP + item.row_to_position + 1;
       const bf16* from = qkv + query_offset(query, kv_head, QKV_WIDTH) + column();
 #pragma unroll
       for (int slice = 0; slice < HEAD_DIM / MMA_DEPTH; slice++) {
@@ -170,8 +202,8 @@ class WarpAttention {
   }
 
   // Scores the keys, and turns the scores into weights.
-  DEVICE void weigh(const bf16* keys, u32 tile_key) {
-    keys += first_page_ * PAGE_SIZE + lane_offset();
+  DEVICE void weigh(const bf16* keys, u32 tile_key, bool needs_mask) {
+    keys += first_page_ * PAGE_SIZE + offset_in_page(across_then_down());
     float scores[2 * PAGES][4] = {};
 #pragma unroll
     for (int slice = 0; slice < HEAD_DIM / MMA_DEPTH; slice++) {
@@ -179,20 +211,22 @@ class WarpAttention {
       for (int page = 0; page < PAGES; page++) {
         u32 b[4];
         load_matrices(b, keys + page * PAGE_SIZE + offset_in_page(0, slice * MMA_DEPTH));
-        mma(scores[2 * page], queries_[slice], b[0], b[2]);
-        mma(scores[2 * page + 1], queries_[slice], b[1], b[3]);
+        mma(scores[2 * page], queries_[slice], b[0], b[1]);
+        mma(scores[2 * page + 1], queries_[slice], b[2], b[3]);
       }
     }
-    const u32 first_key = tile_key + first_page_ * BLOCK_SIZE + column();
+    if (needs_mask) {
+      mask(scores, tile_key + first_page_ * BLOCK_SIZE + column());
+    }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      softmax(scores, half, end_key_[half] - 1 - first_key);
+      softmax(scores, half);
     }
   }
 
   // Adds the values by those weights.
   DEVICE void accumulate(const bf16* values) {
-    values += first_page_ * PAGE_SIZE + lane_offset();
+    values += first_page_ * PAGE_SIZE + offset_in_page(down_then_across());
 #pragma unroll
     for (int page = 0; page < PAGES; page++) {
 #pragma unroll
@@ -229,18 +263,36 @@ class WarpAttention {
 
   static DEVICE int column() { return threadIdx.x % LANES_PER_ROW * 2; }
 
-  // For one of the lane's queries, which comes `distance` after the lane's first key.
-  DEVICE void softmax(float (&scores)[2 * PAGES][4], int half, u32 distance) {
-    float tile_max = LOWEST_SCORE;
+  // Hides the keys that come after a query or before its window. `first_key` is the lane's first.
+  DEVICE void mask(float (&scores)[2 * PAGES][4], u32 first_key) const {
 #pragma unroll
-    for (int i = 0; i < 4 * PAGES; i++) {
-      float& score = scores[i / 2][2 * half + i % 2];
-      // For a key that comes after the query this wraps around, and is beyond any window.
-      const u32 age = distance - (i / 2 * MMA_COLUMNS + i % 2);
-      score = age < window_ ? score * SCORE_SCALE : negative_infinity();
-      tile_max = fmaxf(tile_max, score);
+    for (int half = 0; half < 2; half++) {
+      const int distance = position_[half] - first_key;
+#pragma unroll
+      for (int i = 0; i < 4 * PAGES; i++) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = is_seen(distance - (i / 2 * MMA_COLUMNS + i % 2)) ? score : negative_infinity();
+      }
     }
-    const float new_max = fmaxf(max_[half], reduce_lanes<LANES_PER_ROW>(tile_max, Max{}));
+  }
+
+  // A key that comes after the query has a negative age. As unsigned, that is beyond any window.
+  DEVICE bool is_seen(int age) const {
+    static_assert(NO_WINDOW <= 0x7fffffff);
+    return HAS_WINDOW ? static_cast<u32>(age) < window_ : age >= 0;
+  }
+
+  // For one of the lane's queries. The scale is positive, so the highest score is found without it,
+  // and the others get it in the multiply-add that subtracts the highest.
+  DEVICE void softmax(const float (&scores)[2 * PAGES][4], int half) {
+    static_assert(SCORE_SCALE > 0);
+    float tile_max = scores[0][2 * half];
+#pragma unroll
+    for (int i = 1; i < 4 * PAGES; i++) {
+      tile_max = fmaxf(tile_max, scores[i / 2][2 * half + i % 2]);
+    }
+    tile_max = reduce_lanes<LANES_PER_ROW>(tile_max, Max{});
+    const float new_max = fmaxf(max_[half], tile_max * SCORE_SCALE);
     const float shrink = fast_exp2(max_[half] - new_max);
     max_[half] = new_max;
     total_[half] *= shrink;
@@ -251,8 +303,8 @@ class WarpAttention {
     // Two results of an mma, side by side, have the layout of the next one's left operand.
 #pragma unroll
     for (int i = 0; i < 2 * PAGES; i++) {
-      const float left = fast_exp2(scores[i][2 * half] - new_max);
-      const float right = fast_exp2(scores[i][2 * half + 1] - new_max);
+      const float left = fast_exp2(scores[i][2 * half] * SCORE_SCALE - new_max);
+      const float right = fast_exp2(scores[i][2 * half + 1] * SCORE_SCALE - new_max);
       total_[half] += left + right;
       weights_[i / 2][i % 2 * 2 + half] = pack_bf16(left, right);
     }
@@ -260,7 +312,7 @@ class WarpAttention {
 
   int first_page_;
   u32 window_;
-  u32 end_key_[2];
+  u32 position_[2];
   u32 queries_[HEAD_DIM / MMA_DEPTH][4];
   u32 weights_[PAGES][4];
   float sums_[HEAD_VECTORS][4] = {};
@@ -324,10 +376,16 @@ DEVICE void attend(const WorkItem& item, const u32* lists, const bf16* qkv, cons
   Ring ring(item, lists, cache, kv_head);
   WarpAttention<NARROW ? 1 : ATTENTION_WARPS> mine(item, qkv, kv_head, first_query,
                                                    NARROW ? warp : 0);
-  for (u32 key = item.first_key; key < item.end_key; key += TILE_KEYS) {
-    mine.weigh(ring.next(), key);
-    mine.accumulate(ring.next());
+  // The loop's test lies between the two products, which makes the assembler finish the softmax
+  // before it loads any values. Where it is free to mix them, it spills registers.
+  for (u32 key = item.first_key;; key += TILE_KEYS) {
+    mine.weigh(ring.next_keys(), key, is_edge(item, key));
+    if (key + TILE_KEYS >= item.end_key) {
+      break;
+    }
+    mine.accumulate(ring.next_values());
   }
+  mine.accumulate(ring.next_values());
   __syncthreads();  // The partials take the ring's place.
   mine.write(reinterpret_cast<Partial*>(shared_memory()) + warp * MMA_ROWS);
   __syncthreads();  // Other warps combine them.

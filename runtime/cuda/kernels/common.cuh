@@ -70,6 +70,53 @@ DEVICE int offset_in_page(int token, int dimension) {
   return dimension * BLOCK_SIZE + token * VECTOR;
 }
 
+// The side of the square that one ldmatrix loads, as four 8x8 matrices.
+constexpr int SQUARE = 16;
+
+// Where a lane points ldmatrix: a row of the square, and which of that row's two vectors. The order
+// of the matrices follows from it. `mma` takes each operand from adjacent registers, so the wrong
+// order costs a move for every register that is loaded.
+struct InSquare {
+  u32 row;
+  u32 vector;
+};
+
+// Top left, bottom left, top right, bottom right: a left operand, or if transposed two right ones.
+DEVICE InSquare down_then_across() {
+  return {threadIdx.x % SQUARE, threadIdx.x / SQUARE % 2};
+}
+
+// Top left, top right, bottom left, bottom right: two right operands, whose columns are the rows.
+DEVICE InSquare across_then_down() {
+  return {threadIdx.x / SQUARE % 2 * 8 + threadIdx.x % 8, threadIdx.x / 8 % 2};
+}
+
+// A ring of COUNT stages of SIZE values, at the start of shared memory. It steps from one to the
+// next, since a remainder by three would cost several multiplications in every turn of a loop.
+template <int COUNT, int SIZE>
+class Stages {
+ public:
+  static DEVICE bf16* at(int index) { return at_byte(index * BYTES); }
+
+  DEVICE bf16* current() const { return at_byte(current_); }
+
+  DEVICE bf16* previous() const { return at_byte(previous_); }
+
+  DEVICE void advance() {
+    previous_ = current_;
+    current_ = current_ == LAST ? 0 : current_ + BYTES;
+  }
+
+ private:
+  static constexpr u32 BYTES = SIZE * sizeof(bf16);
+  static constexpr u32 LAST = (COUNT - 1) * BYTES;
+
+  static DEVICE bf16* at_byte(u32 byte) { return reinterpret_cast<bf16*>(shared_memory() + byte); }
+
+  u32 current_ = 0;
+  u32 previous_ = LAST;
+};
+
 DEVICE float negative_infinity() {
   return __uint_as_float(0xff800000);
 }

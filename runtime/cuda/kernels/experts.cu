@@ -26,9 +26,6 @@ struct Shape {
 using FewRows = Shape<FEW_ROWS, FEW_ROWS_COLUMNS, 64, 4, 1>;
 using ManyRows = Shape<MANY_ROWS, MANY_ROWS_COLUMNS, 32, 3, 2>;
 
-// The side of the square that one ldmatrix loads.
-constexpr int SQUARE = 16;
-
 // One block's piece of a product whose rows have DEPTH values.
 template <class S, int DEPTH>
 class TileProduct {
@@ -39,21 +36,21 @@ class TileProduct {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const u32 line = line_of(pass);
-      const bf16* start =
-          is_input(pass) ? input_at(min(line, rows - 1)) : weights_at(line - S::ROWS);
-      sources_[pass] = start + threadIdx.x % SLICE_VECTORS * VECTOR;
+      sources_[pass] = is_input(pass) ? input_at(min(line, rows - 1)) : weights_at(line - S::ROWS);
     }
     __syncthreads();  // The piece before this one has left the ring.
+    Stages<S::RING, LINES * S::SLICE> stages;
 #pragma unroll
     for (int slice = 0; slice < S::RING - 1; slice++) {
-      fetch(slice);
+      fetch(slice, stages.at(slice));
     }
 #pragma unroll 1
     for (int slice = 0; slice < SLICES; slice++) {
       wait_for_copies<S::RING - 2>();
       __syncthreads();  // This slice has arrived, and the one before is done with.
-      fetch(slice + S::RING - 1);
-      multiply(stage(slice));
+      fetch(slice + S::RING - 1, stages.previous());
+      multiply(stages.current());
+      stages.advance();
     }
   }
 
@@ -65,15 +62,16 @@ class TileProduct {
 #pragma unroll
     for (int i = 0; i < 2 * DOWN; i++) {
       const u32 row = first_row() + i * 8 + lane / 4;
+      if (row >= rows_) {
+        return;
+      }
 #pragma unroll
       for (int across = 0; across < ACROSS; across++) {
         const auto& sums = sums_[i / 2][across];
         const int pair = i % 2 * 2;
-        if (row < rows_) {
-          use(row, first_column() + across * SQUARE + lane % 4 * 2,
-              make_float2(sums[0][pair], sums[0][pair + 1]),
-              make_float2(sums[1][pair], sums[1][pair + 1]));
-        }
+        use(row, first_column() + across * SQUARE + lane % 4 * 2,
+            make_float2(sums[0][pair], sums[0][pair + 1]),
+            make_float2(sums[1][pair], sums[1][pair + 1]));
       }
     }
   }
@@ -98,10 +96,6 @@ class TileProduct {
 
   static DEVICE bool is_input(int pass) { return pass * PASS_LINES < S::ROWS; }
 
-  static DEVICE bf16* stage(int slice) {
-    return reinterpret_cast<bf16*>(shared_memory()) + slice % S::RING * LINES * S::SLICE;
-  }
-
   // A stage is [vector][line]. Lines are permuted within their eights, so that both the vectors of
   // a line, which arrive together, and those of eight lines, which ldmatrix reads, miss each
   // other's banks. Adding a multiple of 8 lines adds that many vectors.
@@ -109,39 +103,44 @@ class TileProduct {
     return (vector * LINES + (line ^ (vector * 8 / SLICE_VECTORS))) * VECTOR;
   }
 
-  // What lies past the tile's rows, or past their end, becomes zeros.
-  DEVICE void fetch(int slice) const {
+  // What lies past the tile's rows, or past their end, becomes zeros. No address leaves a row.
+  DEVICE void fetch(int slice, bf16* stage) const {
     if (slice < SLICES) {
       const int vector = threadIdx.x % SLICE_VECTORS;
-      const bool is_inside = slice * S::SLICE + vector * VECTOR < DEPTH;
-      bf16* to = stage(slice) + offset(line_of(0), vector);
+      const u32 depth = slice * S::SLICE + vector * VECTOR;
+      const bool is_inside = DEPTH % S::SLICE == 0 || depth < DEPTH;
+      bf16* to = stage + offset(line_of(0), vector);
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
         const bool is_wanted = is_inside && (!is_input(pass) || line_of(pass) < rows_);
-        copy_async(to + pass * PASS_LINES * VECTOR, sources_[pass] + slice * S::SLICE, is_wanted);
+        copy_async(to + pass * PASS_LINES * VECTOR, sources_[pass] + (is_inside ? depth : 0),
+                   is_wanted);
       }
     }
     commit_copies();
   }
 
   DEVICE void multiply(const bf16* slice) {
-    const int lane = threadIdx.x % WARP;
+    const InSquare left = down_then_across();
+    const InSquare right = across_then_down();
 #pragma unroll
     for (int vector = 0; vector < SLICE_VECTORS; vector += 2) {
-      const bf16* lines = slice + offset(lane % SQUARE, vector + lane / SQUARE);
+      const bf16* rows = slice + offset(left.row, vector + left.vector) + first_row() * VECTOR;
+      const bf16* columns =
+          slice + offset(right.row, vector + right.vector) + first_column() * VECTOR;
       u32 inputs[DOWN][4];
 #pragma unroll
       for (int down = 0; down < DOWN; down++) {
-        load_matrices(inputs[down], lines + (first_row() + down * SQUARE) * VECTOR);
+        load_matrices(inputs[down], rows + down * SQUARE * VECTOR);
       }
 #pragma unroll
       for (int across = 0; across < ACROSS; across++) {
         u32 weights[4];
-        load_matrices(weights, lines + (S::ROWS + first_column() + across * SQUARE) * VECTOR);
+        load_matrices(weights, columns + (S::ROWS + across * SQUARE) * VECTOR);
 #pragma unroll
         for (int down = 0; down < DOWN; down++) {
-          mma(sums_[down][across][0], inputs[down], weights[0], weights[2]);
-          mma(sums_[down][across][1], inputs[down], weights[1], weights[3]);
+          mma(sums_[down][across][0], inputs[down], weights[0], weights[1]);
+          mma(sums_[down][across][1], inputs[down], weights[2], weights[3]);
         }
       }
     }
@@ -187,7 +186,7 @@ DEVICE void gate_up(const Tile* tiles, u32 num_tiles, const u32* rows, const bf1
         });
     product.for_each_result([&](u32 row, u32 column, float2 gates, float2 ups) {
       const u32 unit = unit_of(column);
-      if (unit < EXPERT_WIDTH) {
+      if (EXPERT_WIDTH % UNITS == 0 || unit < EXPERT_WIDTH) {
         const auto of = [&](u32 unit, float gate, float up) {
           return HAS_EXPERT_BIASES
                      ? activate(gate + bias[weight_row(unit, 0)], up + bias[weight_row(unit, 1)])
@@ -218,7 +217,7 @@ DEVICE void down(const Tile* tiles, u32 num_tiles, const bf16* activated, const 
           return weights + row * EXPERT_WIDTH;
         });
     const auto write = [&](u32 row, u32 column, float2 pair) {
-      if (column < HIDDEN) {
+      if (HIDDEN % S::COLUMNS == 0 || column < HIDDEN) {
         if (HAS_EXPERT_BIASES) {
           pair.x += bias[tile.expert * HIDDEN + column];
           pair.y += bias[tile.expert * HIDDEN + column + 1];

@@ -25,6 +25,8 @@ struct alignas(16) Choice {
   u32 expert;
   float weight;
   u32 place;
+  // A field, so that it is written. A choice may be loaded whole, and initcheck would flag a gap.
+  u32 padding;
 };
 static_assert(sizeof(Choice) == CHOICE_BYTES);
 
@@ -33,6 +35,8 @@ struct alignas(16) Tile {
   u32 expert;
   u32 first_place;
   u32 places;
+  // As in a choice.
+  u32 padding;
 };
 static_assert(sizeof(Tile) == TILE_BYTES);
 
@@ -83,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
     const bool is_real = row % group->bucket < group->tokens[row / group->bucket];
     const u32 expert = candidate_index(mine) - group->first_expert;
     const bool is_own = is_real && expert < group->own_experts;
-    choices[row * EXPERTS_PER_TOKEN + lane] = {is_own ? expert : NONE, weight / total, NONE};
+    choices[row * EXPERTS_PER_TOKEN + lane] = {is_own ? expert : NONE, weight / total, NONE, 0};
   }
 }
 
@@ -118,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(GROUPING_THREADS, 1)
     }
     next_places[expert] = place;
     for (u32 done = 0; done < counts[expert]; done += tile_rows) {
-      tiles[tile++] = {expert, place + done, min(counts[expert] - done, tile_rows)};
+      tiles[tile++] = {expert, place + done, min(counts[expert] - done, tile_rows), 0};
     }
     if (expert + 1 == group->own_experts) {
       *num_tiles = tile;

@@ -63,6 +63,16 @@ DEVICE void copy_async(void* to, const void* from, bool wanted,
   if (wanted && from == nullptr) {
     emulator::fault(place, "null source of cp.async");
   }
+  // On x86-64, reading beyond the address space gives a signal that does not name the address.
+  constexpr int ADDRESS_BITS = 47;
+  if (reinterpret_cast<u64>(from) >> ADDRESS_BITS != 0) {
+    emulator::fault(place, "source of cp.async outside the address space");
+  }
+  // Stricter than CUDA: a source that is not wanted must be null or readable. Otherwise an address
+  // made of an entry past the end of a table would go unnoticed.
+  if (!wanted && from != nullptr) {
+    static_cast<void>(*static_cast<const volatile char*>(from));
+  }
   emulator::block->services->start_copy(threadIdx.x, to, wanted ? from : nullptr);
 }
 

@@ -2,14 +2,16 @@
 
 use std::process::Command;
 
-use crate::support::{Emulator, run_until, small_model, testdata};
+use serde_json::json;
+
+use crate::support::{Emulator, edit_json, run_until, small_model, testdata};
 
 const READY: &str = "ready to serve";
 
 /// The kernel that must be blamed, the right text, and the wrong one.
 type Bug = (&'static str, &'static str, &'static str);
 
-const CAUGHT_AT_START: [Bug; 24] = [
+const CAUGHT_AT_START: &[Bug] = &[
     ("embed", "row.sample_slot == NONE ? row.token : last_samples[row.sample_slot]", "row.token"),
     ("add_rms_norm", "/ HIDDEN + NORM_EPSILON", "/ HIDDEN"),
     (
@@ -24,8 +26,14 @@ const CAUGHT_AT_START: [Bug; 24] = [
     ("attention", "wait_for_copies<STAGES - 2>()", "wait_for_copies<STAGES - 1>()"),
     ("attention", "__syncthreads();  // Each warp has waited", "//"),
     ("attention", "__syncthreads();  // The partials take", "//"),
-    ("attention", "offset, key < end_key_", "offset, true"),
-    ("attention", "item.row_to_position + 1", "item.row_to_position + 2"),
+    ("attention", "offset, key_ < end_key_", "offset, true"),
+    ("attention", "+ item.row_to_position;", "+ item.row_to_position + 1;"),
+    ("attention", "if (needs_mask)", "if (false)"),
+    ("attention", "offset_in_page(across_then_down())", "offset_in_page(down_then_across())"),
+    // The block id of the tile before, and one from beyond the table.
+    ("attention", "min(key_ + TILE_KEYS, end_key_ - 1)", "min(key_, end_key_ - 1)"),
+    ("attention", "min(key_ + TILE_KEYS, end_key_ - 1)", "(key_ + TILE_KEYS)"),
+    ("attention", "current_ == LAST ? 0", "current_ == LAST ? BYTES"),
     ("attention", "load_matrices_transposed(b", "load_matrices(b"),
     ("attention", "weights_[i / 2][i % 2 * 2 + half]", "weights_[i / 2][half * 2 + i % 2]"),
     ("attention", "total_[half] *= shrink;", ""),
@@ -40,35 +48,47 @@ const CAUGHT_AT_START: [Bug; 24] = [
     ("sample", "last_samples[row.slot] = is_finite", "last_samples[blockIdx.x] = is_finite"),
 ];
 
+/// The start-up check has queries at positions 136 and 200. With this window, the first key of a tile
+/// is just out of their sight.
+const WINDOW: usize = 72;
+
+const CAUGHT_AT_START_WITH_WINDOW: &[Bug] = &[
+    ("attention", "(age) < window_", "(age) <= window_"),
+    ("attention", "- tile_key >= item.window", "- tile_key > item.window"),
+    ("attention", "position_of(item, item.num_queries - 1)", "position_of(item, 0)"),
+];
+
 /// With the family that has the feature.
-const CAUGHT_AT_START_IN: [(&str, Bug); 10] = [
+const CAUGHT_AT_START_IN: &[(&str, Bug)] = &[
     ("qwen3-moe", ("experts", "is_real && expert <", "expert <")),
     ("qwen3-moe", ("experts", "RENORMALIZE ? weight : 0", "weight")),
     ("qwen3-moe", ("experts", "__syncthreads();  // This slice has arrived", "//")),
     ("qwen3-moe", ("experts", "__syncthreads();  // The choices are counted.", "")),
-    ("qwen3-moe", ("rope_and_store", "(head < HEADS ? 0 : HEAD_DIM)", "0")),
+    ("qwen3-moe", ("gate_up_few", "DEPTH % S::SLICE == 0 || depth < DEPTH", "true")),
+    ("qwen3", ("rope_and_store", "(head < HEADS ? 0 : HEAD_DIM)", "0")),
     ("gpt-oss", ("experts", "IS_CLAMPED ? 2 * unit", "false ? 2 * unit")),
     (
         "gpt-oss",
         (
             "experts",
-            "if (column < HIDDEN) {\n        if (HAS_EXPERT",
-            "if (column < 32 || (pair = {}, column < HIDDEN)) {\n        if (HAS_EXPERT",
+            "column < HIDDEN) {\n        if (HAS_EXPERT",
+            "column < 32 || (pair = {}, column < HIDDEN)) {\n        if (HAS_EXPERT",
         ),
     ),
     ("gpt-oss", ("experts", "pair.y += bias", "pair.y -= bias")),
-    ("gpt-oss", ("attention", "age < window_", "age <= window_")),
     ("gpt-oss", ("attention", "total + sink", "total")),
 ];
 
-const CAUGHT_BY_GPU_CHECK: [Bug; 7] = [
+const CAUGHT_BY_GPU_CHECK: &[Bug] = &[
     ("sample", "row.top_k - 1", "row.top_k"),
     (
         "sample",
         "fast_exp2((logit - max_logit) * LOG2_E); });\n  const float log_sum = logf(",
         "fast_exp2(logit * LOG2_E); });\n  const float log_sum = -max_logit + logf(",
     ),
-    ("attention", "fmaxf(max_[half], reduce_lanes<LANES_PER_ROW>(tile_max, Max{}))", "0"),
+    ("attention", "fmaxf(max_[half], tile_max * SCORE_SCALE)", "0"),
+    ("attention", "TILE_KEYS - 1 > position_of(item, 0)", "TILE_KEYS - 2 > position_of(item, 0)"),
+    ("attention", "- 1 > position_of(item, 0)", "- 1 > position_of(item, item.num_queries - 1)"),
     ("attention", "fmaxf(new_max, partial.max)", "0"),
     ("last block", "static_cast<u64>(block)", "static_cast<u64>(u16(block))"),
     ("embed", "static_cast<u64>(token)", "static_cast<u16>(token)"),
@@ -101,10 +121,22 @@ fn expect_caught(
 #[ignore = "needs the CUDA emulator"]
 fn the_server_refuses_to_start_on_a_wrong_kernel() {
     let model = small_model();
-    for bug in CAUGHT_AT_START {
+    for &bug in CAUGHT_AT_START {
         expect_caught(bug, READY, |emulator| emulator.serve(model.path()));
     }
-    for (family, bug) in CAUGHT_AT_START_IN {
+    // One key too many shows only in a head that gives it weight, so there are many heads.
+    let windowed = json!({
+        "architectures": ["MistralForCausalLM"], "sliding_window": WINDOW, "num_attention_heads": 32,
+    });
+    edit_json(&model.path().join("config.json"), windowed);
+    for &bug in CAUGHT_AT_START_WITH_WINDOW {
+        expect_caught(bug, READY, |emulator| {
+            let mut command = emulator.serve(model.path());
+            command.args(["--load-format", "dummy"]);
+            command
+        });
+    }
+    for &(family, bug) in CAUGHT_AT_START_IN {
         expect_caught(bug, READY, |emulator| {
             emulator.serve(&testdata(&format!("families/{family}")))
         });
@@ -114,10 +146,12 @@ fn the_server_refuses_to_start_on_a_wrong_kernel() {
 #[test]
 #[ignore = "needs the CUDA emulator"]
 fn gpu_check_finds_the_subtler_ones() {
-    for bug in CAUGHT_BY_GPU_CHECK {
+    for &bug in CAUGHT_BY_GPU_CHECK {
+        // Only the check that must be blamed is run, where it can be chosen by name.
+        let checks = if bug.0 == "last block" { "kernels" } else { bug.0 };
         expect_caught(bug, &format!("{} FAILED", bug.0), |emulator| {
             let mut command = emulator.inferrum();
-            command.args(["gpu-check", "--no-benchmarks"]);
+            command.args(["gpu-check", "--no-benchmarks", "--checks", checks]);
             command
         });
     }
