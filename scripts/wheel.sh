@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prints the folder of one of NVIDIA's pinned wheels, unpacking it from PyPI on first use.
 #
-#   scripts/wheel.sh cublas|nccl|nvrtc|nvrtc-13|runtime|nvcc|cccl|cutlass
+#   scripts/wheel.sh cublas|nccl|nvrtc|nvrtc-13|runtime|nvcc|cccl|cutlass|nvdisasm
 set -euo pipefail
 
 case ${1:-} in
@@ -15,8 +15,10 @@ case ${1:-} in
   nvcc) package=nvidia-cuda-nvcc-cu12==12.9.86 ;;
   cccl) package=nvidia-cuda-cccl-cu12==12.9.27 ;;
   cutlass) package=nvidia-cutlass==4.2.0.0 ;;
+  # For the benchmark that reads machine code.
+  nvdisasm) package=nvidia-cuda-nvdisasm==13.5.37 ;;
   *)
-    echo "usage: $0 cublas|nccl|nvrtc|nvrtc-13|runtime|nvcc|cccl|cutlass" >&2
+    echo "usage: $0 cublas|nccl|nvrtc|nvrtc-13|runtime|nvcc|cccl|cutlass|nvdisasm" >&2
     exit 2
     ;;
 esac

@@ -1,80 +1,62 @@
 //! The real NVRTC, of CUDA 12 and of 13, compiles every kernel without a warning or a spill.
 
-use std::env;
-use std::path::Path;
-use std::process::Command;
+mod support;
 
 use inferrum_cuda::compile;
 use inferrum_model::Config;
-use serde_json::{Value, json};
+use serde_json::json;
+use support::{Nvrtc, gpt_oss_120b, llama_3_1_8b, qwen3_30b_a3b, shape};
 
-/// Set in the process that has an NVRTC on its library path.
-const ARCHITECTURES: &str = "NVRTC_TEST_ARCHITECTURES";
+const ARCHITECTURES: [i32; 6] = [80, 86, 89, 90, 100, 120];
+const NO_SPILL: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
 
 /// Both head sizes, a group that is no power of two, the widest rows, and every feature.
-fn shapes() -> [Config; 5] {
-    let shape = |(sizes, mut config): ([usize; 5], Value)| {
-        let names = [
-            "num_attention_heads",
-            "num_key_value_heads",
-            "hidden_size",
-            "intermediate_size",
-            "vocab_size",
-        ];
-        names.into_iter().zip(sizes).for_each(|(name, size)| config[name] = size.into());
-        config["num_hidden_layers"] = 2.into();
-        Config::parse(config.as_object().unwrap()).unwrap()
-    };
-    let llama = || json!({"model_type": "llama"});
-    let qwen = json!({"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 128, "use_sliding_window": true});
+fn shapes() -> [(&'static str, Config); 5] {
+    let llama = |sizes| shape(sizes, json!({"model_type": "llama"}));
     [
-        // Llama-3.1-8B and 405B, SmolLM2-135M, Qwen3-30B-A3B with a window, and gpt-oss-120b.
-        ([32, 8, 4096, 14_336, 128_256], llama()),
-        ([128, 8, 16_384, 53_248, 128_256], llama()),
-        ([9, 3, 576, 1536, 49_152], llama()),
-        ([32, 4, 2048, 6144, 151_936], qwen),
-        ([64, 8, 2880, 2880, 201_088], json!({"model_type": "gpt_oss", "num_experts": 128})),
+        ("Llama-3.1-8B", llama_3_1_8b()),
+        ("Llama-3.1-405B", llama([128, 8, 16_384, 53_248, 128_256])),
+        ("SmolLM2-135M", llama([9, 3, 576, 1536, 49_152])),
+        ("Qwen3-30B-A3B with a window", qwen3_30b_a3b(Some(4096))),
+        ("gpt-oss-120b", gpt_oss_120b()),
     ]
-    .map(shape)
 }
 
-/// The loader reads its path only at start, so the test runs itself again with the wheel on it.
-fn compile_all(test: &str, wheel: &str, libraries: &str, architectures: &str) {
-    if let Ok(architectures) = env::var(ARCHITECTURES) {
-        for architecture in architectures.split(',') {
-            for config in shapes() {
-                let compiled = compile(&config, architecture.parse().unwrap()).unwrap();
-                let (log, kernels) = (compiled.log, if config.has_experts() { 15 } else { 8 });
-                let clean =
-                    log.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
-                assert!(clean.count() == kernels && !log.contains("warning"), "{config:?}\n{log}");
-                assert_eq!(log.matches("Compiling entry function").count(), kernels, "{log}");
-                assert!(compiled.cubin.starts_with(b"\x7fELF"));
-            }
-        }
-        return;
+/// The codes from C7500 to C7599 say that the assembler had to mend or slow down the code, as by
+/// adding a wait that was missing. It reports them only as information.
+fn is_complaint(line: &str) -> bool {
+    line.contains("warning")
+        || line.contains("(C75")
+        || (line.contains("bytes stack frame") && !line.contains(NO_SPILL))
+}
+
+fn compile_all(test: &str, nvrtc: &Nvrtc) {
+    if !Nvrtc::is_rerun() {
+        let output = nvrtc.rerun().unwrap().args([test, "--exact", "--ignored"]).output().unwrap();
+        let output = String::from_utf8(output.stdout).unwrap();
+        return assert!(output.contains("ok. 1 passed"), "{output}");
     }
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/wheel.sh");
-    let output = Command::new(script).arg(wheel).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    let folder = Path::new(str::from_utf8(&output.stdout).unwrap().trim()).join(libraries);
-    let mut again = Command::new(env::current_exe().unwrap());
-    again
-        .args([test, "--exact", "--ignored"])
-        .env("LD_LIBRARY_PATH", folder)
-        .env(ARCHITECTURES, architectures);
-    let output = String::from_utf8(again.output().unwrap().stdout).unwrap();
-    assert!(output.contains("ok. 1 passed"), "{output}");
+    for architecture in ARCHITECTURES {
+        for (name, config) in shapes() {
+            let compiled = compile(&config, architecture).unwrap();
+            let (log, kernels) = (compiled.log, if config.has_experts() { 15 } else { 8 });
+            let case = format!("{name} for sm_{architecture}:\n{log}");
+            assert!(!log.lines().any(is_complaint), "{case}");
+            assert_eq!(log.matches("Compiling entry function").count(), kernels, "{case}");
+            assert_eq!(log.matches(NO_SPILL).count(), kernels, "{case}");
+            assert!(compiled.cubin.starts_with(b"\x7fELF"));
+        }
+    }
 }
 
 #[test]
 #[ignore = "needs NVIDIA's NVRTC"]
 fn cuda_12() {
-    compile_all("cuda_12", "nvrtc", "nvidia/cuda_nvrtc/lib", "80,89,90,100");
+    compile_all("cuda_12", &Nvrtc::CUDA_12);
 }
 
 #[test]
 #[ignore = "needs NVIDIA's NVRTC"]
 fn cuda_13() {
-    compile_all("cuda_13", "nvrtc-13", "nvidia/cu13/lib", "80,89,90,100");
+    compile_all("cuda_13", &Nvrtc::CUDA_13);
 }

@@ -1,0 +1,82 @@
+//! What the compile test and the benchmark of instructions share: NVIDIA's tools, and real shapes.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use inferrum_model::Config;
+use serde_json::{Value, json};
+
+/// Set in a process that has an NVRTC on its library path.
+const HAS_NVRTC: &str = "INFERRUM_TEST_HAS_NVRTC";
+
+/// The folder of one of the wheels of scripts/wheel.sh, which fetches it on first use.
+pub fn wheel(name: &str) -> Result<PathBuf> {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/wheel.sh");
+    let output = Command::new(&script).arg(name).stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {}", script.display()))?;
+    ensure!(output.status.success(), "cannot install the wheel {name}");
+    Ok(str::from_utf8(&output.stdout)?.trim().into())
+}
+
+pub struct Nvrtc {
+    pub version: &'static str,
+    wheel: &'static str,
+    libraries: &'static str,
+}
+
+impl Nvrtc {
+    pub const CUDA_12: Self =
+        Self { version: "12.9", wheel: "nvrtc", libraries: "nvidia/cuda_nvrtc/lib" };
+    pub const CUDA_13: Self =
+        Self { version: "13.0", wheel: "nvrtc-13", libraries: "nvidia/cu13/lib" };
+
+    /// This program again, with this NVRTC: the loader reads its path only at start.
+    pub fn rerun(&self) -> Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        command.env("LD_LIBRARY_PATH", wheel(self.wheel)?.join(self.libraries));
+        command.env(HAS_NVRTC, self.version);
+        Ok(command)
+    }
+
+    pub fn is_rerun() -> bool {
+        env::var_os(HAS_NVRTC).is_some()
+    }
+}
+
+/// Adds the sizes to the rest of a config.json.
+pub fn shape(sizes: [usize; 5], mut config: Value) -> Config {
+    let names = [
+        "num_attention_heads",
+        "num_key_value_heads",
+        "hidden_size",
+        "intermediate_size",
+        "vocab_size",
+    ];
+    names.into_iter().zip(sizes).for_each(|(name, size)| config[name] = size.into());
+    config["num_hidden_layers"] = 2.into();
+    Config::parse(config.as_object().unwrap()).unwrap()
+}
+
+pub fn llama_3_1_8b() -> Config {
+    shape([32, 8, 4096, 14_336, 128_256], json!({"model_type": "llama"}))
+}
+
+/// The published model has no window.
+pub fn qwen3_30b_a3b(window: Option<usize>) -> Config {
+    let config = json!({
+        "model_type": "qwen3_moe", "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768, "norm_topk_prob": true,
+        "use_sliding_window": window.is_some(), "sliding_window": window,
+    });
+    shape([32, 4, 2048, 6144, 151_936], config)
+}
+
+pub fn gpt_oss_120b() -> Config {
+    let config = json!({
+        "model_type": "gpt_oss", "head_dim": 64, "num_experts": 128, "num_experts_per_tok": 4,
+        "sliding_window": 128,
+    });
+    shape([64, 8, 2880, 2880, 201_088], config)
+}
