@@ -13,6 +13,7 @@ bench() {
 examples=$(dirname "$RUNTIME")/examples
 bench "$examples/alignment"
 bench "$examples/host"
+bench "$examples/instructions"
 bench e2e/bench/streaming.py "$RUNTIME" "$MODEL"
 bench e2e/bench/scrape.py "$RUNTIME" "$MODEL"
 bench e2e/bench/scrape.py "$RUNTIME" "$MODEL" --threads=1
