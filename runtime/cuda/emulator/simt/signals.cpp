@@ -21,7 +21,7 @@ void on_signal(int signal, siginfo_t* info, void* /*context*/) {
   std::string cause = "illegal instruction";
   if (signal == SIGFPE) {
     cause = "integer division by zero";
-  } else if (signal == SIGSEGV) {
+  } else if (signal == SIGSEGV || signal == SIGBUS) {
     cause = innermost->describe_access(static_cast<const char*>(info->si_addr));
   }
   fatal(innermost->describe_work() + ": " + cause);
@@ -31,7 +31,7 @@ void install_handler() {
   struct sigaction action = {};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  for (const int signal : {SIGSEGV, SIGFPE, SIGILL}) {
+  for (const int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
     sigaction(signal, &action, &earlier_actions[signal]);
   }
 }

@@ -31,6 +31,8 @@ const THOROUGH: &[Case] = &[
     (&[(0, 70), (61, 17), (370, 23)], 2.0),
     (&[(190, 2), (3, 16), (255, 4)], 2.0),
     (&[(300, 1), (140, 20)], 70.0),
+    // In a window of 150, only the first key of the second tile is hidden from this query.
+    (&[(214, 1)], 2.0),
 ];
 
 /// The host's picture of one layer of the cache.

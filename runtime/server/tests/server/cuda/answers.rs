@@ -29,6 +29,20 @@ fn prompt(seed: u32, len: u32) -> Vec<u32> {
     (0..len).map(|index| (seed * 53 + index * index * 7) % 250).collect()
 }
 
+/// Its text, or its bytes if it is only part of a character.
+fn name_in_logprobs(tokenizer: &Tokenizer, token: u32) -> String {
+    let text = tokenizer.decode(&[token], false).unwrap();
+    if !text.contains(char::REPLACEMENT_CHARACTER) {
+        return text;
+    }
+    // A byte-level vocabulary spells the bytes that do not print as the characters from U+0100 on.
+    let moved: Vec<u32> = (0..=0x20).chain(0x7f..=0xa0).chain([0xad]).collect();
+    let byte = |code: u32| code.checked_sub(0x100).map_or(code, |index| moved[index as usize]);
+    let spelling = tokenizer.id_to_token(token).unwrap();
+    let bytes = spelling.chars().map(|letter| format!("\\x{:02x}", byte(letter.into())));
+    format!("bytes:{}", String::from_iter(bytes))
+}
+
 /// The logprob that the server gives each of `tokens`. Where it prefers another, it is put back on
 /// track with a new request.
 fn logprobs_along(
@@ -48,7 +62,7 @@ fn logprobs_along(
                 logprobs.push(choice["logprobs"]["token_logprobs"][0].as_f64().unwrap());
                 continue;
             }
-            let text = tokenizer.decode(&[wanted], false).unwrap();
+            let text = name_in_logprobs(tokenizer, wanted);
             let logprob = choice["logprobs"]["top_logprobs"][0][&text].as_f64();
             logprobs.push(logprob.unwrap_or_else(|| panic!("{text:?} is not in {choice}")));
             departures += 1;
