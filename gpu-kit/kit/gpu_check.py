@@ -15,11 +15,11 @@ def command(flags: Sequence[str]) -> list[str]:
     return [str(paths.INFERRUM), "gpu-check", "--json", *flags]
 
 
-def run(job: Job, host: Host, flags: Sequence[str]) -> dict[str, Any]:
-    """Returns the report, which may tell of failures, and records it."""
+def run(job: Job, host: Host, flags: Sequence[str], field: str = "gpu_check") -> dict[str, Any]:
+    """Returns the report, which may tell of failures, and records it under `field`."""
     finished = job.run(command(flags), host.environment)
     report = read_report(finished)
-    job.record(gpu_check={name: value for name, value in report.items() if name != "gpu"})
+    job.record(**{field: {name: value for name, value in report.items() if name != "gpu"}})
     return report
 
 

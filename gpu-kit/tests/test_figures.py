@@ -2,8 +2,9 @@
 
 import dataclasses
 import unittest
+from unittest import mock
 
-from kit import accuracy, paths
+from kit import accuracy, gpu_check, paths
 from kit.tables import ATTENTION_KERNELS, FULL, HOT_KERNELS, MODELS, NCU_METRICS
 from kit.tasks import profile, sanitizers, serving, steps
 
@@ -61,6 +62,27 @@ class Timings(unittest.TestCase):
 
         _, attention = steps.comparable_work(config, {**timing, "spec": "decode:8x100", "steps": 1})
         self.assertEqual([attention["operation"][size] for size in sizes], [8, 1, 100])
+
+    def test_routing_to_few_experts_is_skewed_unless_there_are_few_tokens(self) -> None:
+        config = {"num_local_experts": 32, "num_experts_per_tok": 4}
+        for tokens, in_use, is_skewed in [(1, 4, False), (32, 30, False), (32, 9, True)]:
+            timing = {"step_tokens": tokens, "experts_in_use": in_use}
+            self.assertEqual(steps.is_skewed(config, timing), is_skewed)
+
+    def test_workloads_after_a_failed_one_are_timed_in_a_new_process(self) -> None:
+        def timing(spec: str, failure: str | None) -> steps.Timing:
+            return {"spec": spec, "failure": failure, **({} if failure else {"step_seconds": 1})}
+
+        first = {"timings": [timing("a", None), timing("b", "fault"), timing("c", "fault")]}
+        second = {"timings": [timing("c", None)]}
+        with (
+            mock.patch.object(steps, "write_config"),
+            mock.patch.object(gpu_check, "run", side_effect=[first, second]) as run,
+        ):
+            job, host = mock.MagicMock(), mock.MagicMock()
+            report, timings = steps.time_workloads(job, host, {}, ["a", "b", "c"], [])
+        self.assertIn("--workloads=c", run.call_args.args[2])
+        self.assertEqual((report, [one["spec"] for one in timings]), (first, ["a", "c"]))
 
     def test_throughput_counts_from_the_first_request_to_the_last_token(self) -> None:
         figures = serving.summarize([serving.Stream(0, [1, 2, 3]), serving.Stream(1, [4, 10])])

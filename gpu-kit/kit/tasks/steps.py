@@ -1,5 +1,6 @@
 """Times whole steps and each of their kernels, and then PyTorch on the same shapes."""
 
+import contextlib
 import json
 import sys
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from kit.tables import ATTENTION_KERNELS, Config, Model, write_config
 # An entry of `timings` in the report of `inferrum gpu-check`.
 Timing = dict[str, Any]
 
+# Routing that uses a smaller share of the experts that even routing would use gets a warning.
+MIN_SHARE_OF_EXPERTS = 0.8
+
 
 def time_workloads(
     job: Job, host: Host, config: Config, workloads: list[str], flags: list[str]
@@ -21,12 +25,20 @@ def time_workloads(
     """Returns the report, and the timings in it that have figures."""
     flags = [
         f"--model={write_config(config, job.folder / 'model')}",
-        f"--workloads={','.join(workloads)}",
         f"--measure-seconds={host.scale.measure_seconds}",
         *flags,
     ]
-    report = gpu_check.run(job, host, flags)
-    timings = [timing for timing in report["timings"] if "step_seconds" in timing]
+
+    def run(specs: list[str], field: str) -> dict[str, Any]:
+        return gpu_check.run(job, host, [*flags, f"--workloads={','.join(specs)}"], field)
+
+    report = run(workloads, "gpu_check")
+    attempts = report["timings"]
+    # An illegal address spoils CUDA's context, so later workloads may have failed for that alone.
+    if later := [timing["spec"] for timing in attempts if timing["failure"]][1:]:
+        with contextlib.suppress(Failed):
+            attempts = attempts + run(later, "gpu_check_after_failure")["timings"]
+    timings = [timing for timing in attempts if "step_seconds" in timing]
     if not timings:
         gpu_check.require_success(report)
         raise Skipped("it does not fit this GPU's free memory")
@@ -44,7 +56,7 @@ class Steps:
     def measure(self, job: Job) -> str:
         config, workloads = self.host.scale.config(self.model), self.host.scale.timed_workloads
         report, self.timings = time_workloads(job, self.host, config, workloads, ["--checks=none"])
-        job.say(tabulate_steps(self.timings))
+        job.say(tabulate_steps(config, self.timings))
         job.log(tabulate_kernels(self.timings))
         gpu_check.require_success(report)
         ceilings = report["ceilings"]
@@ -56,6 +68,8 @@ class Steps:
         timed = [timing["spec"] for timing in self.timings]
         if left_out := [workload for workload in workloads if workload not in timed]:
             summary += f"; the KV cache is too small for {', '.join(left_out)}"
+        if skewed := [timing["spec"] for timing in self.timings if is_skewed(config, timing)]:
+            summary += f"; too few experts are in use for {', '.join(skewed)} to be realistic"
         return summary
 
     def compare(self, job: Job) -> str:
@@ -79,8 +93,27 @@ class Steps:
         finished.require_success()
         if missing := [row for row in rows if not row["pytorch_seconds"]]:
             raise Failed(f"PyTorch could not run {len(missing)} of {len(rows)} operations")
-        remark = "" if has_plain_attention(config) else "; SDPA has no sliding window to compare"
-        return f"{len(rows)} operations{remark}"
+        summary = f"{len(rows)} operations"
+        if not has_plain_attention(config):
+            summary += "; SDPA has no sliding window to compare"
+        if refusals := sum(" cannot run " in line for line in finished.last_lines):
+            summary += f"; a back end of SDPA refused {refusals}, so PyTorch's best may be better"
+        return summary
+
+
+def experts_if_even(config: Config, tokens: int) -> float:
+    """How many of a layer's experts are in use on average, if each token draws its own by lot."""
+    experts: int = config.get("num_experts") or config["num_local_experts"]
+    chance_of_unused: float = (1 - config["num_experts_per_tok"] / experts) ** tokens
+    return experts * (1 - chance_of_unused)
+
+
+def is_skewed(config: Config, timing: Timing) -> bool:
+    """Random weights can make all tokens alike, which then read the weights of a few experts."""
+    in_use: float | None = timing["experts_in_use"]
+    if in_use is None:
+        return False
+    return in_use < MIN_SHARE_OF_EXPERTS * experts_if_even(config, timing["step_tokens"])
 
 
 def has_plain_attention(config: Config) -> bool:
@@ -123,11 +156,14 @@ def shares(figures: dict[str, Any]) -> list[str]:
     return ["" if value is None else f"{value:.0%}" for value in values]
 
 
-def tabulate_steps(timings: list[Timing]) -> str:
-    rows = [["workload", "ms", "tokens/s", "of bandwidth", "of matrix rate"]]
+def tabulate_steps(config: Config, timings: list[Timing]) -> str:
+    rows = [["workload", "ms", "tokens/s", "of bandwidth", "of matrix rate", "experts", "if even"]]
     for timing in timings:
         speed = [f"{timing['total_seconds'] * 1e3:.2f}", f"{timing['tokens_per_second']:.0f}"]
-        rows.append([timing["spec"], *speed, *shares(timing)])
+        experts = ["", ""]
+        if (in_use := timing["experts_in_use"]) is not None:
+            experts = [f"{in_use:.0f}", f"{experts_if_even(config, timing['step_tokens']):.0f}"]
+        rows.append([timing["spec"], *speed, *shares(timing), *experts])
     return format_table(rows)
 
 
