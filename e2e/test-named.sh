@@ -86,9 +86,10 @@ step "The portable tests, on a cluster with no CRD"
 innet kubectl delete crds --all >/dev/null
 leaves_no_trace e2e/test.sh "$@"
 
-step "A wrong context, and a wrong image"
+step "A wrong context, and wrong images"
 leaves_no_trace demo_fails_with misspelt KUBE_CONTEXT=misspelt
 leaves_no_trace demo_fails_with "nor can pull IMAGE=localhost/absent:1" IMAGE=localhost/absent:1
+leaves_no_trace demo_fails_with "inferrum-operator pod keeps crashing" IMAGE="$PROMETHEUS_IMAGE"
 
 step "The demo, interrupted"
 leaves_no_trace demo_cleans_up_after_ctrl_c
@@ -100,6 +101,10 @@ leaves_no_trace demo_fails_with "inferrum-system/inferrum-operator serves every 
 step "The demo, beside an operator that serves one namespace"
 innet e2e/helm-install.sh --set 'watchNamespaces={default}' >/dev/null
 their_kinds=,inferenceservices leaves_no_trace demo_answers_and_is_scraped
+
+step "Beside that operator, on a cluster that lacks a monitoring CRD"
+innet kubectl delete crd prometheusrules.monitoring.coreos.com >/dev/null
+leaves_no_trace demo_fails_with "lacks the PrometheusRule CRD"
 
 kubectl get --raw /version &>/dev/null || true
 grep --quiet contacted "$STATE/decoy" || die "the decoy would not have noticed a contact"

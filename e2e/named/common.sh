@@ -75,6 +75,8 @@ delete_own_crds() {
     users=$(kubectl get "$crd" --all-namespaces --output name && operators) || return
     if [[ -n $users ]]; then
       echo "The CRD $crd stays, since others now use it."
+      [[ $crd == "$CRD" || -n ${MONITORING_CRDS:-} ]] ||
+        echo "  It is a stand-in. Delete it before you install prometheus-operator, or Helm will keep it."
     else
       kubectl delete "crd/$crd" --timeout 2m || return
     fi
@@ -122,9 +124,24 @@ create_labelled() {
   kubectl label --local --filename - "$label" --output json | kubectl create --filename - >/dev/null
 }
 
+# Another operator would at once make objects of a new kind, so a stand-in could never be deleted.
+refuse_stand_ins_beside_an_operator() {
+  local found kinds kind
+  found=$(operators)
+  [[ -n $found ]] || return 0
+  kinds=$(kubectl get crds --output \
+    "jsonpath={.items[?(@.spec.group=='monitoring.coreos.com')].spec.names.kind}")
+  for kind; do
+    [[ " $kinds " == *" $kind "* ]] ||
+      die "$KUBE_CONTEXT lacks the $kind CRD, and the operator ${found%% *} would take up a stand-in.
+Install prometheus-operator's CRDs first."
+  done
+}
+
 # create_missing_crds MONITORING_KIND...: one that the cluster has is used as it is.
 create_missing_crds() {
   local existing
+  refuse_stand_ins_beside_an_operator "$@"
   existing=$(kubectl get "crd/$CRD" --ignore-not-found --output name)
   if [[ -z $existing ]]; then
     create_labelled <crds/inferenceservices.yaml
@@ -135,22 +152,34 @@ create_missing_crds() {
   CRD_LABEL=$label e2e/cluster/monitoring-crds.sh "$@"
 }
 
-# Prints how a Deployment's pod is doing. Succeeds once it is ready, or its image cannot be had.
-pod_is_ready_or_lacks_its_image() {
-  local state
+NO_IMAGE='ImagePullBackOff|ErrImageNeverPull|InvalidImageName'
+
+# Prints how a Deployment's pod is doing. Succeeds once it is ready, lacks its image or crashes.
+pod_is_ready_or_broken() {
+  local state unscheduled="{..conditions[?(@.type=='PodScheduled')].message}"
   state=$(kubectl get pods --namespace "$run" --selector "app.kubernetes.io/name=$1" --output \
-    'jsonpath={..status.phase} ready={..ready} {..waiting.reason} {..waiting.message}')
+    "jsonpath={..status.phase} ready={..ready} {..waiting.reason} {..waiting.message}$unscheduled")
   echo "$state"
-  [[ $state =~ ready=true|ImagePullBackOff|ErrImageNeverPull|InvalidImageName ]]
+  [[ $state =~ ready=true|$NO_IMAGE|CrashLoopBackOff ]]
 }
+
+# The clean-up deletes the pod, so this is the only chance to see why it ended.
+show_crash() {
+  local pods=(--namespace "$run" --selector "app.kubernetes.io/name=$1")
+  kubectl logs "${pods[@]}" --tail 20 || true
+  kubectl get pods "${pods[@]}" --output 'jsonpath={..lastState.terminated.message}{"\n"}'
+} >&2
 
 # await_pod NAME VARIABLE: the variable is the one that names the pod's image.
 await_pod() {
   local state
-  wait_for 600 "the $1 pod" pod_is_ready_or_lacks_its_image "$1"
-  state=$(pod_is_ready_or_lacks_its_image "$1")
-  [[ $state == *ready=true* ]] ||
+  wait_for 600 "the $1 pod" pod_is_ready_or_broken "$1"
+  state=$(pod_is_ready_or_broken "$1") || true
+  [[ $state != *ready=true* ]] || return 0
+  [[ ! $state =~ $NO_IMAGE|ErrImagePull ]] ||
     die "$KUBE_CONTEXT neither has nor can pull $2=${!2}: ${state#*ready=false }"
+  show_crash "$1"
+  die "The $1 pod keeps crashing, with $2=${!2}."
 }
 
 # install_operator NAMESPACES [HELM_ARGUMENT...]: it serves only those, given with commas between.
