@@ -21,6 +21,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/toolchain
+      # In the user namespace of scripts/bare.sh, root has no special right to another user's files.
+      - name: Open the home folder to other users
+        run: chmod o+rx "$HOME"
       # As root, since the tests of a shared model cache run as several users.
       - name: Lint and test
         run: >-
