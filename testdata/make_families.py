@@ -27,7 +27,7 @@ NEW_TOKENS = 12
 BYTE_TOKENS = 256
 SEEDS = 6
 
-# Mean errors in nats. The tests allow 0.02 on the CPU and 0.06 in bf16.
+# Mean errors in nats. The tests allow 0.003 on the CPU and 0.06 in bf16.
 MAX_BF16_ERROR = 0.03
 MIN_ABLATION_ERROR = 0.1
 MIN_OFF_BY_ONE_ERROR = 0.03

@@ -102,7 +102,7 @@ start_operator() {
 # Fails, and names them, while services lack a current status or a pod, or are stalled.
 every_service_is_reconciled() {
   kubectl get inferenceservices --all-namespaces --output json | jq '
-    if .items == [] then error("no example has a service") end
+    if (.items | length) < 8 then error("some examples have lost their service") end
     | [.items[] | select(
         .status.observedGeneration != .metadata.generation
         or .status.replicas != .spec.replicas

@@ -6,7 +6,7 @@ from typing import Any
 
 from kit import paths
 from kit.host import Host
-from kit.job import Failed, Finished, Job
+from kit.job import Failed, Finished, Job, Skipped
 
 MAX_NAMED_FAILURES = 3
 
@@ -46,4 +46,6 @@ def require_success(report: dict[str, Any]) -> None:
 def check(host: Host, flags: Sequence[str], job: Job) -> str:
     report = run(job, host, [*flags, "--no-benchmarks"])
     require_success(report)
+    if not report["checks"]:
+        raise Skipped("it needs several GPUs")
     return "; ".join([f"{len(report['checks'])} checks", *report["warnings"]])

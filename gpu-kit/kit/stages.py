@@ -7,7 +7,7 @@ from pathlib import Path
 from kit import gpu_check
 from kit.host import Host
 from kit.runner import Phase, Task
-from kit.tables import MODELS, SANITIZERS, SHARED_FAMILY
+from kit.tables import CHECK_GROUPS, MODELS, SANITIZERS, SHARED_FAMILY
 from kit.tasks import profile, sanitizers, serving, steps, tiny, variants, widths
 
 # What a task at real widths may take of a GPU's memory. `gpu-check` takes about half as much.
@@ -18,7 +18,8 @@ STUDIED_MODELS = [model for model in MODELS if model.is_studied]
 def check(host: Host, variant_folders: list[Path]) -> list[Phase]:
     """Most of its time is the host's, so tasks share the GPU. The slow sanitizers come last."""
     small = [
-        Task("gpu-check", partial(gpu_check.check, host, ["--checks=kernels,models,nccl"]), 150)
+        Task(f"gpu-check {group}", partial(gpu_check.check, host, [f"--checks={group}"]), 150)
+        for group in CHECK_GROUPS
     ]
     for family in tiny.families():
         small.append(Task(f"tiny {family}", partial(tiny.check, host, family, 1), 90))

@@ -123,6 +123,22 @@ MODELS = [
     ),
 ]
 
+# Those of `inferrum gpu-check --checks`. Each runs in a process of its own, since a hang or an
+# illegal address takes all later checks of a process with it.
+CHECK_GROUPS = [
+    "attention",
+    "experts",
+    "sample",
+    "matmul",
+    "rope_and_store",
+    "add_rms_norm",
+    "swiglu",
+    "embed",
+    "gather_logit_rows",
+    "models",
+    "nccl",
+]
+
 # Every folder of testdata/families is checked on one GPU. This one also shares its experts on two.
 SHARED_FAMILY = "qwen3-moe"
 

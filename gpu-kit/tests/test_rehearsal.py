@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from functools import partial
 
@@ -13,7 +14,7 @@ from kit.job import Job
 from kit.reaper import Reaper
 from kit.report import Report
 from kit.server import serve
-from kit.tables import MODELS, REHEARSAL
+from kit.tables import CHECK_GROUPS, MODELS, REHEARSAL
 from kit.tasks import tiny, widths
 
 RIGHT_NORM, WRONG_NORM = "/ HIDDEN + NORM_EPSILON", "/ (2 * HIDDEN) + NORM_EPSILON"
@@ -34,10 +35,17 @@ class Stages(KitCase):
         self.assert_skips("memcheck", "racecheck", "initcheck", "synccheck", *without_torch)
         self.assertEqual(sorted(os.listdir(self.output)), ["check.log", "report.json"])
         results = self.results()
-        checks = {check["name"] for check in results["gpu-check"]["gpu_check"]["checks"]}
+        reports = [results[f"gpu-check {group}"]["gpu_check"] for group in CHECK_GROUPS]
+        checks = {check["name"] for report in reports for check in report["checks"]}
         self.assertLessEqual({"attention", "experts", "experts over NCCL"}, checks)
         for family in ("llama3", "gpt-oss-mxfp4", "qwen3-moe on two GPUs"):
             self.assertGreater(results[f"tiny {family}"]["mean_error"], 0)
+
+    def test_every_kernel_that_gpu_check_knows_has_its_task(self) -> None:
+        command = [str(paths.INFERRUM), "gpu-check", "--checks=?"]
+        refusal = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[0]
+        known = set(refusal.partition("a list of ")[2].split(", "))
+        self.assertEqual(known - {"kernels", "start-up"}, set(CHECK_GROUPS))
 
     def test_time_measures_steps_kernels_and_the_server(self) -> None:
         self.run_kit("--rehearse", "time")

@@ -58,6 +58,11 @@ impl Tensor {
             [.., _, columns] => (0.0, (3.0 / columns as f32).sqrt()),
             _ => (1.0, 0.5),
         };
+        Self::uniform(name, shape, centre, spread)
+    }
+
+    /// Values in bf16 that follow from the name, and lie within `spread` of `centre`.
+    pub(crate) fn uniform(name: &str, shape: &[usize], centre: f32, spread: f32) -> Self {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let seed = hasher.finish() as u32;

@@ -12,6 +12,8 @@ const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 const FINAL_NORM: &str = "model.norm.weight";
 pub(crate) const LAYERS: &str = "model.layers.";
+/// More than a hundred random layers add up to, at about 2 each.
+const DUMMY_EMBEDDING_SPREAD: f32 = 1024.0;
 
 /// Found and checked, and not yet read. Lists of tensors are to be joined.
 pub struct OnDisk;
@@ -98,11 +100,24 @@ impl Weights {
         Ok(weights)
     }
 
-    /// Weights of the right shape, for checks and benchmarks.
+    /// Weights of the right shape for checks: every layer has a large effect on the logits.
     pub fn random(config: &Config) -> Result<Self> {
         let table = |name| Tensor::random(name, &[config.vocab_size, config.hidden_size]);
         let head = (!config.tied_embeddings).then(|| table(HEAD));
         Self::assemble(config, table(EMBEDDING), head, &Random)
+    }
+
+    /// Weights of the right shape for benchmarks: tokens spread over the experts, as in a trained
+    /// model. Random layers add much the same to every token, so after a few of them all tokens
+    /// would choose the same experts. A large embedding keeps them apart.
+    pub fn dummy(config: &Config) -> Result<Self> {
+        let mut weights = Self::random(config)?;
+        if config.has_experts() {
+            let shape = [config.vocab_size, config.hidden_size];
+            weights.embedding =
+                vec![Tensor::uniform(EMBEDDING, &shape, 0.0, DUMMY_EMBEDDING_SPREAD)];
+        }
+        Ok(weights)
     }
 
     fn assemble(

@@ -28,7 +28,7 @@ const KERNEL_SHARE_OF_TIME: f64 = 0.1;
 /// Whether the GPU has room for the weights and a tenth more.
 pub fn fits(gpu: &Gpu, config: &Config) -> Result<bool> {
     gpu.bind()?;
-    Ok(Weights::random(config)?.bytes() / 10 * 11 < gpu.free_bytes()?)
+    Ok(Weights::dummy(config)?.bytes() / 10 * 11 < gpu.free_bytes()?)
 }
 
 pub struct Benchmark<'a> {
@@ -86,7 +86,7 @@ impl Benchmark<'_> {
         };
         let cubin = Cubin::build(gpu.info(), config, self.variant)?;
         let program = |_: &Arc<Stream>, _| Program::load(gpu, config, &cubin).map(Arc::new);
-        let weights = Weights::random(config)?;
+        let weights = Weights::dummy(config)?;
         let device = start(slice::from_ref(gpu), config, &weights, &options, program)?.remove(0);
         gpu.bind()?;
         let measure_for = self.measure_for.mul_f64(KERNEL_SHARE_OF_TIME);

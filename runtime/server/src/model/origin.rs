@@ -30,7 +30,7 @@ impl Origin {
     pub fn weights(&self, config: &Config) -> Result<Weights> {
         match self {
             Self::Checkpoint(checkpoint) => Weights::find(config, checkpoint),
-            Self::Dummy => Weights::random(config),
+            Self::Dummy => Weights::dummy(config),
         }
     }
 

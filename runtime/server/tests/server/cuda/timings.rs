@@ -87,6 +87,23 @@ fn the_cost_counts_the_experts_that_the_batch_chose() {
 
 #[test]
 #[ignore = "needs the CUDA emulator"]
+fn a_batch_still_spreads_over_the_experts_deep_in_a_model() {
+    let model = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "gpt_oss", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 8,
+        "num_hidden_layers": 24, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "num_local_experts": 32,
+    });
+    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    let (report, passed) = time(&Emulator::new(), model.path(), &["--workloads=decode:32x16"]);
+    assert!(passed, "{report:#}");
+    // If 32 tokens each chose 4 of the 32 evenly, they would use 31.6.
+    let in_use = figure(&report["timings"][0], "experts_in_use");
+    assert!(in_use > 28.0, "{in_use}");
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
 fn a_long_prompt_is_timed_in_chunks_and_a_profiler_sees_each_once() {
     let model = small_model();
     for (mode, replays) in [(None, 3), (Some("--enforce-eager"), 0)] {
