@@ -45,7 +45,8 @@ lint:
 	$(TOOL) helm lint --strict charts/inferrum
 	$(TOOL) actionlint -shellcheck '$(TOOL) shellcheck'
 
-test: lint test-emulator test-unit test-clients test-gpu-kit test-versions test-cluster
+test:
+	scripts/test.sh
 
 test-build:
 	cargo build --locked --workspace --bins --tests
@@ -60,12 +61,12 @@ test-emulator: emulator
 
 # First what a plain `cargo test` runs, on a bare host, and then all that it leaves out.
 test-unit: test-model emulator
-	scripts/bare.sh cargo test --locked --offline --workspace
+	scripts/bare.sh cargo test --locked --offline --workspace --no-fail-fast
 	scripts/wheel.sh nvrtc
 	scripts/wheel.sh nvrtc-13
 	$(TOOL) weed version
 	runtime/text/tests/oracle/install.sh
-	cargo test --locked --workspace --tests -- --ignored
+	cargo test --locked --workspace --tests --no-fail-fast -- --ignored
 
 test-clients: test-model
 	e2e/clients/test.sh $(BINARIES)/inferrum

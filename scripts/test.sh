@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# `make test`: every check, in two lanes. The cluster tests mostly wait, so the others run beside them.
+set -euo pipefail
+# shellcheck source=e2e/common.sh
+source "$(dirname "$0")/../e2e/common.sh"
+
+# A named cluster can run only some of the cluster tests, which is not enough for CI.
+[[ -z ${CI:-} ]] || unset KUBE_CONTEXT
+make=(make --no-print-directory --keep-going)
+on_exit stop_lanes
+
+start_lane build "${make[@]}" test-model
+start_lane emulator "${make[@]}" test-emulator
+await_lanes
+
+start_lane clusters "${make[@]}" test-cluster test-versions
+# Clippy holds Cargo's lock for minutes, so it starts once the other lane has built its tests.
+start_lane host "${make[@]}" test-gpu-kit lint test-unit test-clients
+await_lanes
