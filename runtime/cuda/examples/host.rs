@@ -1,9 +1,15 @@
-//! The host's time for a step, and how it grows: queueing, scheduling, writing the GPU's packet, and taking
-//! the samples back. It needs no GPU. The exit status is non-zero if a target is missed.
+//! The host's work for a step, and how it grows: queueing, scheduling, writing the GPU's packet,
+//! and taking the samples back. It needs no GPU. The exit status is non-zero if a target is missed.
+//!
+//! Growth is judged by instructions, which callgrind counts in a second run of this program. Time
+//! also grows when the state outgrows a core's cache, and that differs between machines.
 
+use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use inferrum_cuda::benchmark::{HostOnly, llama_3_1_8b};
 use inferrum_engine::{Event, Limits, Request, Scheduler, Step};
 use inferrum_model::Device;
@@ -23,6 +29,15 @@ struct Load {
     /// Those that no sequence holds are in the prefix cache.
     blocks: usize,
 }
+
+/// It has enough blocks for ten times the sequences, so that each load differs in just one way.
+const BASE: Load = Load { sequences: 256, queue: 1000, blocks: 150_000 };
+const LOADS: [Load; 4] = [
+    BASE,
+    Load { sequences: 10 * BASE.sequences, ..BASE },
+    Load { queue: 10 * BASE.queue, ..BASE },
+    Load { blocks: 10 * BASE.blocks, ..BASE },
+];
 
 struct Rig {
     load: Load,
@@ -55,7 +70,7 @@ impl Rig {
         (0..load.sequences)
             .try_for_each(|one| rig.add(1 + one * OUTPUT_TOKENS / load.sequences))?;
         rig.step()?;
-        (0..OUTPUT_TOKENS).try_for_each(|_| rig.turn().map(drop))?;
+        (0..OUTPUT_TOKENS).try_for_each(|_| rig.turn())?;
         Ok(rig)
     }
 
@@ -82,49 +97,78 @@ impl Rig {
     }
 
     /// With two steps in flight, as in the server.
-    fn turn(&mut self) -> Result<Duration> {
-        let started = Instant::now();
+    fn turn(&mut self) -> Result<()> {
         while self.scheduler.usage().requests() < self.load.sequences + self.load.queue {
             self.add(OUTPUT_TOKENS)?;
         }
         self.step()?;
-        self.wait()?;
-        Ok(started.elapsed())
+        self.wait()
     }
 
-    fn mean_step(&mut self) -> Result<Duration> {
-        Ok((0..STEPS_A_ROUND).map(|_| self.turn()).sum::<Result<Duration>>()? / STEPS_A_ROUND)
+    /// Callgrind finds this function by its name.
+    #[inline(never)]
+    fn measured_round(&mut self) -> Result<()> {
+        (0..STEPS_A_ROUND).try_for_each(|_| self.turn())
     }
 }
 
-fn main() -> Result<()> {
-    // Enough blocks for ten times the sequences, so that each load differs in just one way.
-    let base = Load { sequences: 256, queue: 1000, blocks: 150_000 };
-    let loads = [
-        base,
-        Load { sequences: 10 * base.sequences, ..base },
-        Load { queue: 10 * base.queue, ..base },
-        Load { blocks: 10 * base.blocks, ..base },
-    ];
-    let mut rigs = loads.into_iter().map(Rig::new).collect::<Result<Vec<_>>>()?;
+/// The median time of a step under each load. The loads take turns, so that noise hits all alike.
+fn step_times() -> Result<Vec<Duration>> {
+    let mut rigs = LOADS.into_iter().map(Rig::new).collect::<Result<Vec<_>>>()?;
     let mut times = vec![Vec::new(); rigs.len()];
     for _ in 0..ROUNDS {
         for (rig, times) in rigs.iter_mut().zip(&mut times) {
-            times.push(rig.mean_step()?);
+            let started = Instant::now();
+            rig.measured_round()?;
+            times.push(started.elapsed() / STEPS_A_ROUND);
         }
     }
     times.iter_mut().for_each(|times| times.sort());
-    let medians = Vec::from_iter(times.iter().map(|times| times[ROUNDS / 2]));
+    Ok(times.iter().map(|times| times[ROUNDS / 2]).collect())
+}
 
-    println!("\n| Sequences | Queue | KV blocks | Step | Growth |\n|--:|--:|--:|--:|--:|");
-    let growth = |time: &Duration| time.div_duration_f64(medians[0]);
-    for (Load { sequences, queue, blocks }, time) in loads.iter().zip(&medians) {
-        let (micros, growth) = (time.as_micros(), growth(time));
-        println!("| {sequences} | {queue} | {blocks} | {micros} µs | {growth:.1}x |");
+/// The mean instructions of a step under `LOADS[index]`.
+fn step_instructions(index: usize) -> Result<u64> {
+    let profile = tempfile::NamedTempFile::new()?;
+    let tool = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/tool.sh");
+    let status = Command::new(tool)
+        .args(["valgrind", "--quiet", "--tool=callgrind", "--toggle-collect=*measured_round*"])
+        .arg(format!("--callgrind-out-file={}", profile.path().display()))
+        .arg(env::current_exe()?)
+        .arg(index.to_string())
+        .status()?;
+    ensure!(status.success(), "callgrind failed: {status}");
+    let profile = fs::read_to_string(profile)?;
+    let total = profile.lines().find_map(|line| line.strip_prefix("summary: "));
+    let total: u64 = total.context("callgrind wrote no summary")?.parse()?;
+    ensure!(total > 0, "callgrind did not find measured_round");
+    Ok(total / u64::from(STEPS_A_ROUND))
+}
+
+fn main() -> Result<()> {
+    // This is the run under callgrind.
+    if let Some(index) = env::args().nth(1) {
+        let load = LOADS.get(index.parse::<usize>()?).context("there is no such load")?;
+        return Rig::new(*load)?.measured_round();
     }
+
+    let times = step_times()?;
+    let instructions = (0..LOADS.len()).map(step_instructions).collect::<Result<Vec<_>>>()?;
+    let growth = |index: usize| instructions[index] as f64 / instructions[0] as f64;
+    println!("\n| Sequences | Queue | KV blocks | Step | Instructions | Their growth |");
+    println!("|--:|--:|--:|--:|--:|--:|");
+    for (index, Load { sequences, queue, blocks }) in LOADS.into_iter().enumerate() {
+        println!(
+            "| {sequences} | {queue} | {blocks} | {} µs | {} | {:.1}x |",
+            times[index].as_micros(),
+            instructions[index],
+            growth(index),
+        );
+    }
+    ensure!(times[0] < MAX_STEP, "the first load's step takes more than {MAX_STEP:?}");
     ensure!(
-        medians[0] < MAX_STEP && medians.iter().all(|time| growth(time) <= MAX_GROWTH),
-        "the targets are {MAX_STEP:?} and {MAX_GROWTH} times"
+        (0..LOADS.len()).all(|index| growth(index) <= MAX_GROWTH),
+        "ten times the load takes more than {MAX_GROWTH} times the instructions"
     );
     Ok(())
 }
