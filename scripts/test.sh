@@ -9,11 +9,13 @@ source "$(dirname "$0")/../e2e/common.sh"
 make=(make --no-print-directory --keep-going)
 on_exit stop_lanes
 
+# Nearly every check needs the binaries, the models or the emulator.
 start_lane build "${make[@]}" test-model
-start_lane emulator "${make[@]}" test-emulator
+start_lane emulator "${make[@]}" emulator
 await_lanes
 
 start_lane clusters "${make[@]}" test-cluster test-versions
-# Clippy holds Cargo's lock for minutes, so it starts once the other lane has built its tests.
-start_lane host "${make[@]}" test-gpu-kit lint test-unit test-clients
+# Clippy holds Cargo's lock for minutes. Two slow targets go first, so that the other lane has
+# started its tests by then.
+start_lane host "${make[@]}" test-emulator test-gpu-kit lint test-unit test-clients
 await_lanes

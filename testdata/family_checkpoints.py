@@ -21,19 +21,32 @@ SCORE_SPREAD = 1.6
 FP4_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 
+def text_model(model: Any) -> Any:
+    """The embedding, the layers and the last norm."""
+    return getattr(model.model, "language_model", model.model)
+
+
+def is_gemma(config: Any) -> bool:
+    """Gemma multiplies embeddings by the root of their size, and a norm's output by 1 + weight."""
+    return bool(config.model_type == "gemma3_text")
+
+
 def randomize(model: Any, score_spread: float = SCORE_SPREAD) -> None:
-    config, attention = model.config, model.model.layers[0].self_attn
+    text = text_model(model)
+    config, attention = text.config, text.layers[0].self_attn
     embedding = getattr(config, "embedding_multiplier", 1.0)
+    if is_gemma(config):
+        embedding = config.hidden_size**0.5
     branch = 1 / getattr(config, "residual_multiplier", 1.0)
     scores = attention.scaling * attention.head_dim**0.5
-    scores *= model.model.rotary_emb.attention_scaling**2
+    scores *= getattr(text.rotary_emb, "attention_scaling", 1.0) ** 2
     query_key = (score_spread / scores) ** 0.5
     limit = getattr(config, "swiglu_limit", None)
 
     for name, weight in model.named_parameters():
         # gpt-oss alone stores its experts as [expert, input, output].
         inputs = weight.shape[1 if limit and weight.dim() == 3 else -1]
-        if name == "model.norm.weight":
+        if weight is text.norm.weight:
             # Mixed signs keep a tied head from predicting the token that it has just read.
             signs = torch.randint(2, weight.shape) * 2 - 1
             scale = LOGIT_SPREAD * embedding * getattr(config, "logits_scaling", 1.0) / inputs**0.5
@@ -51,6 +64,9 @@ def randomize(model: Any, score_spread: float = SCORE_SPREAD) -> None:
         elif "q_proj" in name or "k_proj" in name:
             # Under a QK norm the scale is free, and far from 1 it shows a norm that is left out.
             weight.normal_(0, (2 if hasattr(attention, "q_norm") else query_key) / inputs**0.5)
+        elif "qkv_proj" in name:
+            weight.normal_(0, 1 / inputs**0.5)
+            weight[: -config.num_key_value_heads * attention.head_dim] *= query_key
         elif "o_proj" in name:
             weight.normal_(0, 1.5 * branch / inputs**0.5)
         elif "down_proj" in name:
@@ -63,6 +79,8 @@ def randomize(model: Any, score_spread: float = SCORE_SPREAD) -> None:
             weight.normal_(0, 0.7 * limit / inputs**0.5)
         else:
             weight.normal_(0, 1 / inputs**0.5)
+        if is_gemma(config) and "norm" in name:
+            weight -= 1
 
 
 def to_mxfp4(weight: Any) -> tuple[Any, Any]:
@@ -86,31 +104,87 @@ def quantize_experts(file: Path) -> None:
     safetensors.torch.save_file(tensors, file, metadata={"format": "pt"})
 
 
+def shard_by_tower(folder: Path) -> None:
+    """Splits model.safetensors into a shard with the vision tensors and one with the others."""
+    vision, text = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+    whole = folder / "model.safetensors"
+    # The published names have a level that transformers 5 leaves out.
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor
+        for name, tensor in safetensors.torch.load(whole.read_bytes()).items()
+    }
+    whole.unlink()
+    shard_of = {name: text if name.startswith("language_model.") else vision for name in tensors}
+    for shard in (vision, text):
+        part = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
+        safetensors.torch.save_file(part, folder / shard, metadata={"format": "pt"})
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": size}, "weight_map": shard_of}
+    write_json(index, folder / "model.safetensors.index.json")
+
+
+def write_json(value: Config, file: Path) -> None:
+    file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
 def parse(config: Config) -> Any:
     return transformers.AutoConfig.for_model(**copy.deepcopy(config))
+
+
+def auto_class(config: Config) -> Any:
+    if "vision_config" in config:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def write_checkpoint(config: Config, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
-    model = transformers.AutoModelForCausalLM.from_config(parse(plain), dtype=torch.float32)
+    model = auto_class(config).from_config(parse(plain), dtype=torch.float32)
     randomize(model)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    # save_pretrained updates the data type of the outer config alone.
+    for part in ["text_config", "vision_config"]:
+        if part in config:
+            getattr(model.config, part).dtype = torch.bfloat16
+    # The original format names a multimodal model's text tensors `language_model.model.*`, and the
+    # other `model.language_model.*`.
+    is_original = config["model_type"] != "mistral3"
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=is_original)
     (folder / "generation_config.json").unlink()
     if "quantization_config" in config:
         quantize_experts(folder / "model.safetensors")
+    if config["model_type"] == "gemma3":
+        shard_by_tower(folder)
     if "transformers_version" in config:
-        (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        write_json(config, folder / "config.json")
     for file in TOKENIZER_FILES:
         (folder / file).symlink_to(Path("../../tiny-llama") / file)
 
 
-def load(folder: Path, dtype: Any = torch.float32, **changes: Any) -> Any:
-    """The model in `folder`, with `changes` made to its config.json."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig")) | changes
+def read_config(folder: Path) -> Config:
+    return dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
+
+
+def has_longrope(config: Config) -> bool:
+    return "long_factor" in (config.get("rope_scaling") or {})
+
+
+def load(
+    folder: Path, dtype: Any = torch.float32, short_context: bool = False, **changes: Any
+) -> Any:
+    """The model in `folder`, with `changes` made to its text model's config.
+
+    LongRoPE has its long factors at every position, as in a server whose context is longer than
+    the original one. With `short_context` it is left to transformers, which takes the short factors
+    for a sequence that fits the original context.
+    """
+    config = read_config(folder)
+    config.get("text_config", config).update(copy.deepcopy(changes))
+    if has_longrope(config) and not short_context:
+        config["rope_scaling"]["short_factor"] = config["rope_scaling"]["long_factor"]
     if "quantization_config" in config:
         config["quantization_config"]["dequantize"] = True
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(config).from_pretrained(
         folder,
         config=parse(config),
         dtype=dtype,

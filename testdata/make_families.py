@@ -3,6 +3,9 @@
 
     make_families.py [NAME]...
 
+A checkpoint with LongRoPE has the long factors in reference.json, at every position, and the short
+ones in reference-short.json.
+
 Fails unless each reference shows every mistake in family_ablations.py and tolerates bf16.
 
 Needs: pip install torch transformers
@@ -15,8 +18,8 @@ from typing import Any
 
 import torch
 import transformers
-from family_ablations import OFF_BY_ONE, ablations, routers
-from family_checkpoints import load, write_checkpoint
+from family_ablations import OFF_BY_ONE, Ablations, ablations, of_longrope, routers
+from family_checkpoints import has_longrope, load, write_checkpoint
 from family_configs import FAMILIES, WITH_BYTE_ORDER_MARK
 from references import Case, greedy_steps, reference_case, write_cases
 
@@ -68,16 +71,27 @@ def mean_error(model: Any, cases: list[Case]) -> float:
     return float(torch.cat(errors).mean())
 
 
-def is_a_good_test(folder: Path, cases: list[Case]) -> bool:
-    error = mean_error(load(folder, torch.bfloat16), cases)
+def is_a_good_test(cases: list[Case], in_bf16: Any, mistakes: Ablations) -> bool:
+    error = mean_error(in_bf16, cases)
     print(f"  {error:7.3f}  bf16")
     if error > MAX_BF16_ERROR:
         return False
-    for label, model in ablations(folder):
+    for label, model in mistakes:
         error = mean_error(model, cases)
         print(f"  {error:7.3f}  {label}")
         if error < (MIN_OFF_BY_ONE_ERROR if OFF_BY_ONE in label else MIN_ABLATION_ERROR):
             return False
+    return True
+
+
+def write_reference(folder: Path, tokenizer: Any, short_context: bool = False) -> bool:
+    model = load(folder, short_context=short_context)
+    requests = [{"prompt": clearest_prompt(model, *prompt)} for prompt in PROMPTS]
+    cases = [reference_case(model, tokenizer, request, NEW_TOKENS) for request in requests]
+    mistakes = of_longrope(folder, short_context) if short_context else ablations(folder)
+    if not is_a_good_test(cases, load(folder, torch.bfloat16, short_context), mistakes):
+        return False
+    write_cases(cases, folder / ("reference-short.json" if short_context else "reference.json"))
     return True
 
 
@@ -87,11 +101,8 @@ def write_family(name: str, tokenizer: Any) -> bool:
         print(f"{name}, seed {seed}", flush=True)
         torch.manual_seed(seed)
         write_checkpoint(FAMILIES[name], folder)
-        model = load(folder)
-        requests = [{"prompt": clearest_prompt(model, *prompt)} for prompt in PROMPTS]
-        cases = [reference_case(model, tokenizer, request, NEW_TOKENS) for request in requests]
-        if is_a_good_test(folder, cases):
-            write_cases(cases, folder / "reference.json")
+        short_contexts = [False, True] if has_longrope(FAMILIES[name]) else [False]
+        if all(write_reference(folder, tokenizer, short) for short in short_contexts):
             if name == WITH_BYTE_ORDER_MARK:
                 config = folder / "config.json"
                 config.write_bytes(codecs.BOM_UTF8 + config.read_bytes())

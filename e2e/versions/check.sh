@@ -101,6 +101,7 @@ start_operator() {
 
 # Fails, and names them, while services lack a current status or a pod, or are stalled.
 every_service_is_reconciled() {
+  # The examples have 8 services on the oldest Kubernetes, and more on newer ones.
   kubectl get inferenceservices --all-namespaces --output json | jq '
     if (.items | length) < 8 then error("some examples have lost their service") end
     | [.items[] | select(

@@ -85,10 +85,10 @@ class Faults(KitCase):
         self.assertEqual(self.results()["tiny llama3"]["status"], "passed")
 
     def test_a_wrong_variant_fails_and_the_next_is_still_timed(self) -> None:
-        source = (paths.KERNELS / "rowwise.cu").read_text()
+        source = (paths.KERNELS / "norm.cu").read_text()
         for name, text in [("bad", source.replace(RIGHT_NORM, WRONG_NORM)), ("same", source)]:
             (self.folder / "variants" / name).mkdir(parents=True)
-            (self.folder / "variants" / name / "rowwise.cu").write_text(text)
+            (self.folder / "variants" / name / "norm.cu").write_text(text)
         flags = [f"--variants={self.folder / 'variants'}", "--only=variant*llama*"]
         report = self.run_kit("--rehearse", "time", *flags)
         self.assertEqual(list(report["failed"]), ["variant bad llama-3.1-8b"])

@@ -56,7 +56,7 @@
 - name: vllm:cache_config_info
   type: gauge
   labels: {model_name: [], block_size: [], num_gpu_blocks: []}
-  help: Always 1. The block count is 0 while the model loads.
+  help: Always 1. A block is 16 tokens in every layer. The count is 0 while the model loads.
 - name: vllm:prompt_tokens_total
   type: counter
   labels: {model_name: []}

@@ -1,10 +1,10 @@
 //! Causal attention over the paged KV cache, in tiles, with a running softmax.
 //!
-//! The query heads that share a KV head are rows of one product, so keys and values are read once
+//! The query heads that share a KV head are rows of one GEMM, so keys and values are read once
 //! for all of them. A task takes up to 24 such queries through the context 8 blocks at a time,
 //! six queries to a tile, while those blocks are in the first-level cache.
 //!
-//! Key tiles start at fixed positions, and a masked key adds exactly zero, so a query's result does
+//! Key tiles end at fixed positions, and a masked key adds exactly zero, so a query's result does
 //! not depend on which queries it is tiled with.
 
 use std::array::from_fn;
@@ -13,9 +13,11 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x16};
 use inferrum_engine::{BLOCK_SIZE, BlockId, Span, Step};
+use inferrum_model::{AttentionSpec, Heads};
 
 use crate::kv_cache::LayerCache;
 use crate::memory::Buffer;
+use crate::operations::LoadedAttention;
 use crate::pool::{Disjoint, Pool};
 use crate::simd::{F16, Isa, LANES, accumulate, exp, is_wide, load, store};
 
@@ -23,68 +25,92 @@ const TASK_QUERIES: usize = 24;
 const TILE_BLOCKS: usize = 8;
 const TILE_KEYS: usize = TILE_BLOCKS * BLOCK_SIZE;
 
-/// Some of one sequence's queries for one KV head. They count token by token, then head by head.
+/// Some of one sequence's queries for one KV head. Queries are numbered by token, then by head.
 pub(crate) struct WorkItem {
     span: usize,
     kv_head: usize,
     queries: Range<usize>,
 }
 
-/// Lists a step's tasks, for `group` query heads to each KV head.
-pub(crate) fn plan(step: &Step, kv_heads: usize, group: usize, work: &mut Vec<WorkItem>) {
-    work.clear();
-    // Backwards puts the long tasks first, which lets the threads finish together.
-    for (span, Span { rows, .. }) in step.spans.iter().enumerate().rev() {
-        let total = rows.len() * group;
-        for kv_head in 0..kv_heads {
-            work.extend((0..total).step_by(TASK_QUERIES).rev().map(|first| WorkItem {
-                span,
-                kv_head,
-                queries: first..total.min(first + TASK_QUERIES),
-            }));
+/// A step's tasks, for each shape of heads that the model has.
+pub(crate) struct WorkLists(Vec<(Heads, Vec<WorkItem>)>);
+
+impl WorkLists {
+    pub fn new(specs: &[AttentionSpec]) -> Self {
+        let mut lists: Vec<(Heads, _)> = Vec::new();
+        for spec in specs {
+            if lists.iter().all(|(heads, _)| *heads != spec.heads) {
+                lists.push((spec.heads, Vec::new()));
+            }
         }
+        Self(lists)
+    }
+
+    pub fn plan(&mut self, step: &Step) {
+        for (heads, work) in &mut self.0 {
+            work.clear();
+            // Going backwards puts the long tasks first, which lets the threads finish together.
+            for (span, Span { rows, .. }) in step.spans.iter().enumerate().rev() {
+                let total = rows.len() * heads.gqa_ratio();
+                for kv_head in 0..heads.kv {
+                    work.extend((0..total).step_by(TASK_QUERIES).rev().map(|first| WorkItem {
+                        span,
+                        kv_head,
+                        queries: first..total.min(first + TASK_QUERIES),
+                    }));
+                }
+            }
+        }
+    }
+
+    pub fn of(&self, heads: Heads) -> &[WorkItem] {
+        let list = self.0.iter().find(|(listed, _)| *listed == heads);
+        &list.expect("every shape in the plan has a list").1
     }
 }
 
 pub(crate) struct Attention<'a> {
     pub step: &'a Step,
     pub work: &'a [WorkItem],
-    pub cache: &'a LayerCache,
+    pub layer: &'a LoadedAttention,
+    pub cache: LayerCache<'a>,
     pub qkv: &'a Buffer,
-    pub score_scale: f32,
-    pub window: Option<usize>,
-    pub sinks: Option<&'a [f32]>,
 }
 
 impl Attention<'_> {
     pub fn run(&self, isa: Isa, pool: &mut Pool, out: &mut Buffer) {
-        let out_width = out.width;
-        let group = out_width / (self.cache.heads * self.cache.head_dim);
+        let LoadedAttention { spec, pages, sinks, .. } = self.layer;
+        let heads = spec.heads;
+        let ratio = heads.gqa_ratio();
         let out = Disjoint::new(&mut out.data);
         pool.run(self.work.len(), |index| {
             let item = &self.work[index];
             let span = &self.step.spans[item.span];
-            let table = &self.step.block_tables[span.table.clone()];
             let mut queries: [Query; TASK_QUERIES] = Default::default();
             for (query, number) in queries.iter_mut().zip(item.queries.clone()) {
-                let row = span.rows.start + number / group;
-                let head_dim = self.cache.head_dim;
-                let head = item.kv_head * group + number % group;
-                let (column, visible) = (head * head_dim, span.cached + number / group + 1);
+                let row = span.rows.start + number / ratio;
+                let head = item.kv_head * ratio + number % ratio;
+                let column = head * heads.dim;
+                let visible = span.cached + number / ratio + 1;
                 *query = Query {
-                    vector: &self.qkv.row(row)[column..][..head_dim],
+                    vector: &self.qkv.row(row)[column..][..heads.dim],
                     // SAFETY: `plan` puts each pair of row and head in exactly one work item.
-                    out: unsafe { out.part(row * out_width + column, head_dim) },
-                    hidden: self.window.map_or(0, |window| visible.saturating_sub(window)),
+                    out: unsafe { out.part(row * heads.q_width() + column, heads.dim) },
+                    hidden: spec.window.map_or(0, |window| visible.saturating_sub(window)),
                     visible,
-                    scale: self.score_scale,
-                    sink: self.sinks.map(|sinks| sinks[head]),
-                    // Finite, since its window may start after the task's first tile.
+                    scale: spec.score_scale,
+                    sink: sinks.get(head).copied(),
+                    // It is finite, since the query's window may start after the task's first tile.
                     max: f32::MIN,
                     sum: 0.0,
                 };
             }
-            let head = Head { cache: self.cache, kv_head: item.kv_head, table };
+            let head = Head {
+                cache: self.cache,
+                kv_head: item.kv_head,
+                first_block: spec.cache().group.first_block(span.cached),
+                table: self.step.cache_groups[pages.group].of_span(item.span),
+            };
             let queries = &mut queries[..item.queries.len()];
             dispatch!(isa.level, simd => head.attend(simd, queries));
         });
@@ -108,8 +134,10 @@ struct Query<'a> {
 
 /// One sequence's keys and values, for one layer and KV head.
 struct Head<'a> {
-    cache: &'a LayerCache,
+    cache: LayerCache<'a>,
     kv_head: usize,
+    /// The blocks before this one have left the window, and `table` starts with it.
+    first_block: usize,
     table: &'a [BlockId],
 }
 
@@ -119,21 +147,22 @@ impl Head<'_> {
         queries.iter_mut().for_each(|query| query.out.fill(0.0));
         let visible = queries.last().map_or(0, |query| query.visible);
         let hidden = queries.first().map_or(0, |query| query.hidden);
-        for first_key in (hidden / TILE_KEYS * TILE_KEYS..visible).step_by(TILE_KEYS) {
+        for tile_start in (hidden / TILE_KEYS * TILE_KEYS..visible).step_by(TILE_KEYS) {
+            let keys = tile_start.max(self.first_block * BLOCK_SIZE)..tile_start + TILE_KEYS;
             for tile in queries.chunks_mut(6) {
                 match (tile.len(), is_wide(simd)) {
-                    (6, true) => self.tile::<S, 6, 4>(simd, tile, first_key),
-                    (5, true) => self.tile::<S, 5, 4>(simd, tile, first_key),
-                    (4, true) => self.tile::<S, 4, 4>(simd, tile, first_key),
-                    (3, true) => self.tile::<S, 3, 4>(simd, tile, first_key),
-                    (2, true) => self.tile::<S, 2, 4>(simd, tile, first_key),
-                    (_, true) => self.tile::<S, 1, 4>(simd, tile, first_key),
-                    (6, false) => self.tile::<S, 6, 1>(simd, tile, first_key),
-                    (5, false) => self.tile::<S, 5, 1>(simd, tile, first_key),
-                    (4, false) => self.tile::<S, 4, 1>(simd, tile, first_key),
-                    (3, false) => self.tile::<S, 3, 2>(simd, tile, first_key),
-                    (2, false) => self.tile::<S, 2, 2>(simd, tile, first_key),
-                    (_, false) => self.tile::<S, 1, 2>(simd, tile, first_key),
+                    (6, true) => self.tile::<S, 6, 4>(simd, tile, &keys),
+                    (5, true) => self.tile::<S, 5, 4>(simd, tile, &keys),
+                    (4, true) => self.tile::<S, 4, 4>(simd, tile, &keys),
+                    (3, true) => self.tile::<S, 3, 4>(simd, tile, &keys),
+                    (2, true) => self.tile::<S, 2, 4>(simd, tile, &keys),
+                    (_, true) => self.tile::<S, 1, 4>(simd, tile, &keys),
+                    (6, false) => self.tile::<S, 6, 1>(simd, tile, &keys),
+                    (5, false) => self.tile::<S, 5, 1>(simd, tile, &keys),
+                    (4, false) => self.tile::<S, 4, 1>(simd, tile, &keys),
+                    (3, false) => self.tile::<S, 3, 2>(simd, tile, &keys),
+                    (2, false) => self.tile::<S, 2, 2>(simd, tile, &keys),
+                    (_, false) => self.tile::<S, 1, 2>(simd, tile, &keys),
                 }
             }
         }
@@ -144,21 +173,22 @@ impl Head<'_> {
         }
     }
 
-    /// Takes `R` queries through the tile of keys that starts at `first_key`, `P` vectors at a time.
+    /// Takes `R` queries through one tile of keys, `P` vectors at a time.
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const P: usize>(
         &self,
         simd: S,
         queries: &mut [Query],
-        first_key: usize,
+        tile: &Range<usize>,
     ) {
-        let &Self { cache, kv_head, table } = self;
+        let &Self { cache, kv_head, first_block, table } = self;
+        let first_key = tile.start;
         let queries = &mut queries[..R];
-        let keys = queries[R - 1].visible.saturating_sub(first_key).min(TILE_KEYS);
+        let keys = queries[R - 1].visible.min(tile.end).saturating_sub(first_key);
         if keys == 0 {
             return;
         }
-        let blocks = &table[first_key / BLOCK_SIZE..][..keys.div_ceil(BLOCK_SIZE)];
+        let blocks = &table[first_key / BLOCK_SIZE - first_block..][..keys.div_ceil(BLOCK_SIZE)];
         let zero = f32x16::splat(simd, 0.0);
 
         let mut scores = [[[0.0; BLOCK_SIZE]; TILE_BLOCKS]; R];
@@ -182,7 +212,7 @@ impl Head<'_> {
         }
 
         for first_dim in (0..cache.head_dim).step_by(P * LANES) {
-            // As for the blocks.
+            // Past the end, the last dimensions are taken again.
             let dims: [_; P] = from_fn(|p| (first_dim + p * LANES).min(cache.head_dim - LANES));
             let mut sums = [[zero; P]; R];
             for r in 0..R {

@@ -7,47 +7,46 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use inferrum_engine::{Limits, MAX_STEPS_IN_FLIGHT, Sample, Step};
-use inferrum_model::{Config, Decoder, Device, Rank, StepReport, Weights, in_parallel};
+use inferrum_model::{Decoder, Device, ModelPlan, Rank, StepReport, in_parallel};
 
-use crate::exchange::Seat;
-use crate::kernels::{Cpu, CpuKernels};
-use crate::{Isa, KvCache};
+use crate::communicator::Communicator;
+use crate::kernels::CpuKernels;
+use crate::kv_cache::KvCache;
+use crate::memory::Arena;
+use crate::operations::{Cpu, CpuLoader, check_supported};
+use crate::pool::Pool;
+use crate::simd::Isa;
 
-/// A loaded model that runs a step on the caller's thread, with the help of its own.
+/// A loaded model that runs a step on the caller's thread, with the help of its own threads.
 pub struct Executor {
     kernels: CpuKernels,
     decoder: Decoder<Cpu>,
 }
 
 impl Executor {
-    pub fn load(
-        config: &Config,
-        weights: &Weights,
-        limits: Limits,
-        isa: Isa,
-        threads: usize,
-    ) -> Result<Self> {
-        Self::load_seat(config, weights, limits, isa, threads, Seat::all(&[Rank::ALONE]).remove(0))
+    pub fn load(plan: &ModelPlan, limits: Limits, isa: Isa, threads: usize) -> Result<Self> {
+        let alone = Communicator::connect(&[Rank::ALONE]).remove(0);
+        Self::load_rank(plan, limits, isa, threads, alone)
     }
 
-    fn load_seat(
-        config: &Config,
-        weights: &Weights,
+    fn load_rank(
+        plan: &ModelPlan,
         limits: Limits,
         isa: Isa,
         threads: usize,
-        seat: Seat,
+        communicator: Communicator,
     ) -> Result<Self> {
-        let rank = seat.rank;
-        let mut kernels = CpuKernels::new(config, limits, isa, threads, seat)?;
-        let decoder = Decoder::load(&mut kernels, config, weights, rank)?;
-        Ok(Self { kernels, decoder })
+        check_supported(plan)?;
+        let rank = communicator.rank;
+        let mut pool = Pool::new(threads)?;
+        let mut loader = CpuLoader { pool: &mut pool, arena: Arena::default(), limits, rank };
+        let decoder = Decoder::load(&mut loader, plan, rank)?;
+        Ok(Self { kernels: CpuKernels::new(plan, limits, isa, pool, communicator)?, decoder })
     }
 
     /// Runs a step, and replaces `samples` as [`Device::wait`] does.
     pub fn run(&mut self, step: &Step, samples: &mut Vec<Option<Sample>>) -> Result<()> {
-        self.kernels.step.copy_from(step);
-        self.kernels.prepare();
+        self.kernels.set_step(step);
         self.decoder.forward(&mut self.kernels)?;
         swap(samples, &mut self.kernels.samples);
         Ok(())
@@ -59,7 +58,7 @@ impl Executor {
     }
 }
 
-/// Goes to the thread and back, and is used again.
+/// A step on its way to the device's thread and back. Its memory is reused for later steps.
 #[derive(Default)]
 struct Job {
     step: Step,
@@ -80,15 +79,14 @@ impl CpuDevice {
     /// One device for each rank, with `threads` threads each. If the model has experts, every one of
     /// them must be given every step.
     pub fn load_ranks(
-        config: &Config,
-        weights: &Weights,
+        plan: &ModelPlan,
         limits: Limits,
         isa: Isa,
         threads: usize,
         ranks: usize,
     ) -> Result<Vec<Self>> {
-        in_parallel(Seat::all(&config.ranks(ranks)?), |seat| {
-            Self::start(Executor::load_seat(config, weights, limits, isa, threads, seat)?)
+        in_parallel(Communicator::connect(&plan.ranks(ranks)?), |communicator| {
+            Self::start(Executor::load_rank(plan, limits, isa, threads, communicator)?)
         })
     }
 

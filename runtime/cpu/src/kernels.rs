@@ -1,149 +1,91 @@
-//! The decoder's operations, each spread over the pool.
+//! Runs the decoder's operations, each spread over the thread pool.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use fearless_simd::dispatch;
 use inferrum_engine::{Input, Limits, Sample, Step, TokenId};
-use inferrum_model::{Config, Expert, Heads, Kernels, Loader, Rows, Storage, Tensor};
+use inferrum_model::{Delta, Kernels, MlpSpec, ModelPlan, Rows};
 
-use crate::attention::{self, Attention, WorkItem};
-use crate::edits::edit;
-use crate::exchange::Seat;
-use crate::experts::{LoadedExpert, Mixer};
+use crate::attention::{Attention, WorkLists};
+use crate::communicator::Communicator;
+use crate::gemm::matmul;
 use crate::kv_cache::KvCache;
-use crate::matmul::matmul;
 use crate::matrix::Matrix;
-use crate::memory::{Arena, Buffer, Pages};
+use crate::memory::Buffer;
+use crate::moe::{FusedMoe, LoadedMoe};
+use crate::operations::{Cpu, LoadedAttention, LoadedNorm};
 use crate::pool::{Disjoint, Pool};
 use crate::simd::Isa;
-use crate::{rowwise, sampler};
-
-const NO_EXPERTS: &str = "the model has no experts";
+use crate::{logits_processors, rope, rowwise, sampler};
 
 pub(crate) struct CpuKernels {
-    /// The step that the operations work on. Call `prepare` after changing it.
-    pub step: Step,
     pub samples: Vec<Option<Sample>>,
     pub cache: KvCache,
+    /// The step that the operations work on.
+    step: Step,
     isa: Isa,
     pool: Pool,
-    /// Holds the weights.
-    arena: Arena,
-    config: Config,
-    limits: Limits,
-    frequencies: Vec<f32>,
-    /// Each token's rotation, which all layers share.
-    rotations: Pages<f32>,
-    attention_work: Vec<WorkItem>,
+    attention_work: WorkLists,
+    fused_moe: FusedMoe,
+    /// The token last sampled for each slot.
     last_samples: Vec<TokenId>,
-    seat: Seat,
-    mixer: Option<Mixer>,
+    communicator: Communicator,
 }
 
 impl CpuKernels {
     pub fn new(
-        config: &Config,
+        plan: &ModelPlan,
         limits: Limits,
         isa: Isa,
-        threads: usize,
-        seat: Seat,
+        pool: Pool,
+        communicator: Communicator,
     ) -> Result<Self> {
-        let group_tokens = limits.max_num_batched_tokens * seat.rank.count;
-        let mixer = config
-            .mixture
-            .map(|mixture| Mixer::new(mixture, seat.rank, config.hidden_size, group_tokens));
+        let tokens_of_all_ranks = limits.max_num_batched_tokens * communicator.rank.count;
         Ok(Self {
-            mixer: mixer.transpose()?,
-            seat,
-            step: Step::default(),
             samples: Vec::new(),
+            cache: KvCache::new(&plan.cache_layout(), limits.num_blocks)?,
+            step: Step::default(),
             isa,
-            pool: Pool::new(threads)?,
-            arena: Arena::default(),
-            config: config.clone(),
-            limits,
-            cache: KvCache::new(config, limits.num_blocks)?,
-            frequencies: config.rope.frequencies(config.head_dim),
-            rotations: Pages::new(limits.max_num_batched_tokens * config.head_dim)?,
-            attention_work: Vec::new(),
+            pool,
+            attention_work: WorkLists::new(&plan.attention_specs()),
+            fused_moe: FusedMoe::new(&plan.moe_specs(), communicator.rank, tokens_of_all_ranks)?,
             last_samples: vec![0; limits.max_num_seqs],
+            communicator,
         })
     }
 
-    pub fn prepare(&mut self) {
-        let Config { num_heads, num_kv_heads, head_dim, .. } = self.config;
-        attention::plan(
-            &self.step,
-            num_kv_heads,
-            num_heads / num_kv_heads,
-            &mut self.attention_work,
-        );
-        for (out, &position) in self.rotations.chunks_mut(head_dim).zip(&self.step.positions) {
-            rowwise::rotation(&self.frequencies, position, out);
-        }
+    pub fn set_step(&mut self, step: &Step) {
+        self.step.copy_from(step);
+        self.attention_work.plan(step);
     }
 
     fn rows(&self, buffer: &Buffer) -> usize {
         match buffer.rows {
             Rows::Tokens => self.step.num_tokens(),
             Rows::Logits => self.step.logit_rows.len(),
-            Rows::Group if self.seat.rank.count == 1 => self.step.num_tokens(),
-            Rows::Group => self.step.group_tokens.iter().sum(),
+            Rows::AllRanks if self.communicator.rank.count == 1 => self.step.num_tokens(),
+            Rows::AllRanks => self.step.group_tokens.iter().sum(),
         }
     }
-}
 
-/// Calls `run` with each of the first `rows` rows of `buffer`, and its index.
-fn for_each_row(
-    pool: &mut Pool,
-    buffer: &mut Buffer,
-    rows: usize,
-    run: impl Fn(usize, &mut [f32]) + Sync,
-) {
-    let width = buffer.width;
-    pool.for_each_row(buffer.first_mut(rows), width, run);
-}
-
-pub(crate) struct Cpu;
-
-impl Storage for Cpu {
-    type Matrix = Matrix;
-    type Vector = Vec<f32>;
-    type Experts = Vec<LoadedExpert>;
-    type Buffer = Buffer;
-}
-
-impl Loader<Cpu> for CpuKernels {
-    fn load_matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
-        Matrix::load(&mut self.pool, &mut self.arena, parts)
+    /// The rows of `buffer` that the step uses.
+    fn used<'a>(&self, buffer: &'a Buffer) -> &'a [f32] {
+        &buffer.data[..self.rows(buffer) * buffer.width]
     }
 
-    fn load_vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
-        Ok(values)
+    fn used_mut<'a>(&self, buffer: &'a mut Buffer) -> &'a mut [f32] {
+        buffer.first_mut(self.rows(buffer))
     }
 
-    fn load_experts(&mut self, experts: &[Expert]) -> Result<Vec<LoadedExpert>> {
-        experts
-            .iter()
-            .map(|expert| LoadedExpert::load(&mut self.pool, &mut self.arena, expert))
-            .collect()
-    }
-
-    fn buffer(&mut self, rows: Rows, width: usize) -> Result<Buffer> {
-        let capacity = match rows {
-            Rows::Tokens => self.limits.max_num_batched_tokens,
-            Rows::Logits => self.limits.max_num_seqs,
-            Rows::Group => self.limits.max_num_batched_tokens * self.seat.rank.count,
-        };
-        Ok(Buffer { rows, width, data: Pages::new(capacity * width)? })
-    }
-
-    fn logit_buffer(&mut self, rows: Rows, width: usize) -> Result<Buffer> {
-        self.buffer(rows, width)
+    /// Calls `run` with each row of `buffer` that the step uses, and its index.
+    fn for_each_row(&mut self, buffer: &mut Buffer, run: impl Fn(usize, &mut [f32]) + Sync) {
+        let width = buffer.width;
+        let rows = self.used_mut(buffer);
+        self.pool.for_each_row(rows, width, run);
     }
 }
 
 impl Kernels<Cpu> for CpuKernels {
-    fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
+    fn embed(&mut self, table: &Matrix, scale: f32, out: &mut Buffer) -> Result<()> {
         for (row, input) in out.data.chunks_mut(out.width).zip(&self.step.inputs) {
             let token = match *input {
                 Input::Token(token) => token as usize,
@@ -151,7 +93,14 @@ impl Kernels<Cpu> for CpuKernels {
             };
             ensure!(token < table.outputs, "the token {token} is not in the vocabulary");
             table.copy_row(token, row);
-            row.iter_mut().for_each(|value| *value *= self.config.embedding_scale);
+            rowwise::scale(row, scale);
+        }
+        Ok(())
+    }
+
+    fn rotations(&mut self, frequencies: &Vec<f32>, out: &mut Buffer) -> Result<()> {
+        for (row, &position) in out.data.chunks_mut(out.width).zip(&self.step.positions) {
+            rope::rotation(frequencies, position, row);
         }
         Ok(())
     }
@@ -159,123 +108,110 @@ impl Kernels<Cpu> for CpuKernels {
     fn add_rms_norm(
         &mut self,
         residual: &mut Buffer,
-        delta: Option<&Buffer>,
-        bias: Option<&Vec<f32>>,
-        weight: &Vec<f32>,
+        delta: Option<Delta<'_, Cpu>>,
+        norm: &LoadedNorm,
         out: &mut Buffer,
     ) -> Result<()> {
-        let (level, epsilon, rows) = (self.isa.level, self.config.norm_epsilon, self.rows(out));
-        let (residual, scale) = (Disjoint::new(&mut residual.data), self.config.residual_scale);
-        for_each_row(&mut self.pool, out, rows, |index, out| {
+        let level = self.isa.level;
+        let residual = Disjoint::new(&mut residual.data);
+        self.for_each_row(out, |index, out| {
             // SAFETY: each row index is visited once.
             let row = unsafe { residual.part(index * out.len(), out.len()) };
             dispatch!(level, simd => {
-                if let Some(delta) = delta {
-                    rowwise::add(row, delta.row(index), scale);
-                }
-                if let Some(bias) = bias {
-                    rowwise::add(row, bias, scale);
+                if let Some(Delta { values, bias, scale }) = delta {
+                    rowwise::add(row, values.row(index), scale);
+                    if let Some(bias) = bias {
+                        rowwise::add(row, bias, scale);
+                    }
                 }
                 out.copy_from_slice(row);
-                rowwise::rms_norm(simd, out, weight, epsilon);
+                rowwise::rms_norm(simd, out, &norm.weight, norm.epsilon);
             });
+        });
+        Ok(())
+    }
+
+    fn rms_norm(&mut self, norm: &LoadedNorm, rows: &mut Buffer) -> Result<()> {
+        let level = self.isa.level;
+        self.for_each_row(rows, |_, row| {
+            dispatch!(level, simd => rowwise::rms_norm(simd, row, &norm.weight, norm.epsilon));
         });
         Ok(())
     }
 
     fn matmul(&mut self, input: &Buffer, weights: &Matrix, out: &mut Buffer) -> Result<()> {
-        let rows = self.rows(input);
-        let input = &input.data[..rows * input.width];
-        matmul(self.isa, &mut self.pool, input, weights, out.first_mut(rows));
+        let out = out.first_mut(self.rows(input));
+        let input = self.used(input);
+        matmul(self.isa, &mut self.pool, input, weights, out);
         Ok(())
     }
 
     fn rope_and_store(
         &mut self,
-        layer: usize,
-        heads: &Heads<Vec<f32>>,
+        layer: &LoadedAttention,
+        rotations: Option<&Buffer>,
         qkv: &mut Buffer,
     ) -> Result<()> {
-        let (q_width, kv_width) = (self.config.q_width(), self.config.kv_width());
-        let (level, head_dim, rotations) = (self.isa.level, self.config.head_dim, &self.rotations);
-        let epsilon = self.config.norm_epsilon;
-        for_each_row(&mut self.pool, qkv, self.step.num_tokens(), |index, row| {
-            let rotation = &rotations[index * head_dim..][..head_dim];
-            dispatch!(level, simd => {
-                if let Some(bias) = &heads.bias {
-                    rowwise::add(row, bias, 1.0);
-                }
-                let turned = &mut row[..q_width + kv_width];
-                if let Some(norms) = &heads.norms {
-                    for (index, head) in turned.chunks_mut(head_dim).enumerate() {
-                        let is_key = index * head_dim >= q_width;
-                        let weight = &norms[usize::from(is_key) * head_dim..];
-                        rowwise::rms_norm(simd, head, weight, epsilon);
-                    }
-                }
-                rowwise::rotate(turned, rotation);
-            });
+        // An idle rank runs the step for its collectives. It has no tokens, and no block tables.
+        if self.step.num_tokens() == 0 {
+            return Ok(());
+        }
+        let Self { step, isa, pool, cache, .. } = self;
+        let heads = layer.spec.heads;
+        pool.for_each_row(qkv.first_mut(step.num_tokens()), heads.qkv_width(), |index, row| {
+            let rotation = rotations.map_or(&[][..], |rotations| rotations.row(index));
+            let position = step.positions[index];
+            dispatch!(isa.level, simd => rope::finish_qkv(simd, layer, rotation, position, row));
         });
-        let mut cache = self.cache.layer_mut(layer);
-        for (index, &slot) in self.step.kv_slots.iter().enumerate() {
-            let (keys, values) = qkv.row(index)[q_width..].split_at(kv_width);
-            cache.store(slot, keys, values);
+        let mut region = cache.region_mut(layer.pages.region);
+        for (index, &slot) in step.cache_groups[layer.pages.group].kv_slots.iter().enumerate() {
+            let (keys, values) = qkv.row(index)[heads.q_width()..].split_at(heads.kv_width());
+            region.store(layer.pages, heads, slot, keys, values);
         }
         Ok(())
     }
 
-    fn attention(
-        &mut self,
-        layer: usize,
-        heads: &Heads<Vec<f32>>,
-        qkv: &Buffer,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        let Self { step, attention_work: work, cache, config, .. } = self;
-        let (score_scale, window, sinks) =
-            (config.score_scale, config.layers[layer].window, heads.sinks.as_deref());
-        Attention { step, work, cache: &cache.layer(layer), qkv, score_scale, window, sinks }.run(
-            self.isa,
-            &mut self.pool,
-            out,
-        );
+    fn attention(&mut self, layer: &LoadedAttention, qkv: &Buffer, out: &mut Buffer) -> Result<()> {
+        let region = self.cache.region(layer.pages.region);
+        let attention = Attention {
+            step: &self.step,
+            work: self.attention_work.of(layer.spec.heads),
+            layer,
+            cache: region.layer(layer.pages, layer.spec.heads),
+            qkv,
+        };
+        attention.run(self.isa, &mut self.pool, out);
         Ok(())
     }
 
-    fn swiglu(&mut self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
-        let (level, rows) = (self.isa.level, self.rows(out));
-        for_each_row(&mut self.pool, out, rows, |index, out| {
-            dispatch!(level, simd => rowwise::swiglu(simd, gate_up.row(index), out));
+    fn activate(&mut self, spec: MlpSpec, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
+        let level = self.isa.level;
+        self.for_each_row(out, |index, out| {
+            dispatch!(level, simd => rowwise::activate(simd, spec.activation, gate_up.row(index), out));
         });
         Ok(())
     }
 
     fn all_gather(&mut self, input: &Buffer, out: &mut Buffer) -> Result<()> {
-        let (own, all) = (self.rows(input) * input.width, self.rows(out));
-        self.seat.all_gather(&input.data[..own], out.first_mut(all))
+        self.communicator.all_gather(self.used(input), self.used_mut(out))
     }
 
-    fn route(&mut self, logits: &Buffer, bias: Option<&Vec<f32>>) -> Result<()> {
-        let logits = &logits.data[..self.rows(logits) * logits.width];
-        self.mixer.as_mut().context(NO_EXPERTS)?.route(logits, bias.map(Vec::as_slice));
+    fn route(&mut self, moe: &LoadedMoe, logits: &Buffer) -> Result<()> {
+        let logits = self.used(logits);
+        self.fused_moe.route(moe, logits);
         Ok(())
     }
 
-    fn experts(
-        &mut self,
-        input: &Buffer,
-        experts: &Vec<LoadedExpert>,
-        out: &mut Buffer,
-    ) -> Result<()> {
+    fn experts(&mut self, moe: &LoadedMoe, input: &Buffer, out: &mut Buffer) -> Result<()> {
         let out = out.first_mut(self.rows(input));
-        self.mixer.as_mut().context(NO_EXPERTS)?.mix(self.isa, &mut self.pool, input, experts, out);
+        self.fused_moe.run(self.isa, &mut self.pool, moe, input, out);
         Ok(())
     }
 
     fn reduce_scatter(&mut self, input: &Buffer, out: &mut Buffer) -> Result<()> {
-        let before: usize = self.step.group_tokens.iter().take(self.seat.rank.index).sum();
-        let (all, own) = (self.rows(input) * input.width, self.rows(out));
-        self.seat.reduce_scatter(&input.data[..all], before * input.width, out.first_mut(own))
+        let earlier_ranks = self.step.group_tokens.iter().take(self.communicator.rank.index);
+        let start = earlier_ranks.sum::<usize>() * input.width;
+        self.communicator.reduce_scatter(self.used(input), start, self.used_mut(out))
     }
 
     fn gather_logit_rows(&mut self, input: &Buffer, out: &mut Buffer) -> Result<()> {
@@ -286,26 +222,28 @@ impl Kernels<Cpu> for CpuKernels {
     }
 
     fn sample(&mut self, logits: &Buffer) -> Result<()> {
-        let (isa, step, last_samples) = (self.isa, &self.step, &self.last_samples);
-        self.samples.resize(step.logit_rows.len(), None);
-        self.pool.for_each_chunk(&mut self.samples, 1, |index, sample| {
+        let Self { samples, step, isa, pool, last_samples, .. } = self;
+        samples.resize(step.logit_rows.len(), None);
+        pool.for_each_chunk(samples, 1, |index, sample| {
             let wanted = &step.logit_rows[index];
             let position = step.positions[wanted.row];
-            let unlisted = match step.inputs[wanted.row] {
+            let last_sample = match step.inputs[wanted.row] {
                 Input::Token(_) => None,
                 Input::LastSample(slot) => Some(last_samples[slot as usize]),
             };
             let logits = logits.row(index);
-            let edited = wanted.edits.as_ref().map(|edits| edit(logits, edits, step, unlisted));
+            let process = |with| logits_processors::process(logits, with, step, last_sample);
+            let processed = wanted.processors.as_ref().map(process);
+            let sampling = &wanted.sampling;
             sample[0] = match wanted.target {
-                Some(token) => sampler::score(isa, logits, token, &wanted.sampling),
-                None => sampler::sample(isa, logits, edited.as_deref(), &wanted.sampling, position),
+                Some(token) => sampler::score(*isa, logits, token, sampling),
+                None => sampler::sample(*isa, logits, processed.as_deref(), sampling, position),
             };
         });
-        let results = step.logit_rows.iter().zip(&self.samples);
+        let results = step.logit_rows.iter().zip(samples.iter());
         for (wanted, sample) in results.filter(|(wanted, _)| wanted.target.is_none()) {
             // A failed sequence may have one more step in flight, which needs some valid input.
-            self.last_samples[wanted.slot as usize] = sample.as_ref().map_or(0, |s| s.token);
+            last_samples[wanted.slot as usize] = sample.as_ref().map_or(0, |sample| sample.token);
         }
         Ok(())
     }

@@ -1,122 +1,110 @@
 //! The paged KV cache, in f16.
 //!
-//! Each layer, block and KV head has one page, laid out as panels of the product kernel so that
-//! attention reads it in place:
+//! A layer's part of a block holds the keys and then the values of each KV head. They are laid out
+//! as panels of the GEMM kernel, so that attention reads them in place:
 //! - keys as `[dimension][token]`: a vector is one dimension of the block's 16 tokens;
 //! - values as `[dimension / 16][token][dimension % 16]`: a vector is 16 dimensions of one token.
 
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use inferrum_engine::{BLOCK_SIZE, BlockId};
-use inferrum_model::{Config, KvBlocks, KvFormat};
+use inferrum_model::{CacheLayout, Heads, KvBlocks, KvFormat, LayerPages};
 
 use crate::memory::Pages;
 use crate::simd::{Halves, LANES};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block's tokens are the lanes of a vector");
 
-/// Clones share it. A copy of blocks takes one layer's lock at a time, for one block, so it holds
+/// Clones share it. A copy of blocks takes one region's lock at a time, for one page, so it holds
 /// a step up by no more than copying a few kilobytes takes.
 #[derive(Clone)]
 pub struct KvCache {
-    layers: Arc<[RwLock<LayerCache>]>,
-    block_bytes: usize,
+    regions: Arc<[RwLock<Region>]>,
+    page_bytes: usize,
 }
 
 impl KvCache {
-    pub(crate) fn new(config: &Config, num_blocks: usize) -> Result<Self> {
-        let (heads, head_dim) = (config.num_kv_heads, config.head_dim);
-        ensure!(
-            head_dim.is_multiple_of(LANES),
-            "head_dim {head_dim} is not supported on the CPU, only multiples of {LANES}"
-        );
-        let layer = |_| {
-            let vectors = Pages::new(num_blocks.saturating_mul(heads * 2 * head_dim))?;
-            Ok(RwLock::new(LayerCache { heads, head_dim, vectors }))
-        };
-        let layers = config.layers.iter().map(layer).collect::<Result<_>>()?;
-        Ok(Self { layers, block_bytes: config.kv_block_bytes() })
+    pub(crate) fn new(layout: &CacheLayout, num_blocks: usize) -> Result<Self> {
+        let vectors = num_blocks.saturating_mul(layout.page_bytes / size_of::<Halves>());
+        let region = |_| Ok(RwLock::new(Region(Pages::new(vectors)?)));
+        let regions = (0..layout.regions).map(region).collect::<Result<_>>()?;
+        Ok(Self { regions, page_bytes: layout.page_bytes })
     }
 
-    pub(crate) fn layer(&self, layer: usize) -> RwLockReadGuard<'_, LayerCache> {
-        self.layers[layer].read().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn region(&self, index: usize) -> RwLockReadGuard<'_, Region> {
+        self.regions[index].read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn layer_mut(&self, layer: usize) -> RwLockWriteGuard<'_, LayerCache> {
-        self.layers[layer].write().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn region_mut(&self, index: usize) -> RwLockWriteGuard<'_, Region> {
+        self.regions[index].write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For each block and then each layer: the layer, and the block's bytes in it.
-    fn parts(&self, blocks: &[BlockId]) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let len = self.part_bytes();
+    /// Each page of each block: its region, and its bytes there.
+    fn pages(&self, blocks: &[BlockId]) -> impl Iterator<Item = (usize, Range<usize>)> {
         blocks.iter().flat_map(move |&block| {
-            let start = block as usize * len;
-            (0..self.layers.len()).map(move |layer| (layer, start..start + len))
+            let start = block as usize * self.page_bytes;
+            (0..self.regions.len()).map(move |region| (region, start..start + self.page_bytes))
         })
-    }
-
-    fn part_bytes(&self) -> usize {
-        self.block_bytes / self.layers.len()
     }
 }
 
 impl KvBlocks for KvCache {
     fn format(&self) -> KvFormat {
-        KvFormat { dtype: "f16", layout: "cpu-1", block_bytes: self.block_bytes }
+        KvFormat {
+            dtype: "f16",
+            layout: "cpu-1",
+            block_bytes: self.regions.len() * self.page_bytes,
+        }
     }
 
     fn read(&mut self, blocks: &[BlockId], to: &mut [u8]) -> Result<()> {
-        for ((layer, bytes), to) in self.parts(blocks).zip(to.chunks_mut(self.part_bytes())) {
-            to.copy_from_slice(&bytemuck::cast_slice(&self.layer(layer).vectors)[bytes]);
+        for ((region, bytes), to) in self.pages(blocks).zip(to.chunks_mut(self.page_bytes)) {
+            to.copy_from_slice(&bytemuck::cast_slice(&self.region(region).0)[bytes]);
         }
         Ok(())
     }
 
     fn write(&mut self, blocks: &[BlockId], from: &[u8]) -> Result<()> {
-        for ((layer, bytes), from) in self.parts(blocks).zip(from.chunks(self.part_bytes())) {
-            let mut layer = self.layer_mut(layer);
-            bytemuck::cast_slice_mut(&mut layer.vectors)[bytes].copy_from_slice(from);
+        for ((region, bytes), from) in self.pages(blocks).zip(from.chunks(self.page_bytes)) {
+            bytemuck::cast_slice_mut(&mut self.region_mut(region).0)[bytes].copy_from_slice(from);
         }
         Ok(())
     }
 }
 
-pub(crate) struct LayerCache {
-    pub heads: usize,
-    pub head_dim: usize,
-    vectors: Pages<Halves>,
-}
+/// A page for every block.
+pub(crate) struct Region(Pages<Halves>);
 
-impl LayerCache {
-    #[inline(always)]
-    fn page_start(&self, block: BlockId, head: usize) -> usize {
-        (block as usize * self.heads + head) * 2 * self.head_dim
+impl Region {
+    pub fn layer(&self, pages: LayerPages, heads: Heads) -> LayerCache<'_> {
+        LayerCache {
+            vectors: &self.0[pages.offset / size_of::<Halves>()..],
+            stride: pages.stride / size_of::<Halves>(),
+            head_dim: heads.dim,
+        }
     }
 
-    #[inline(always)]
-    pub fn keys(&self, block: BlockId, head: usize) -> &[Halves] {
-        &self.vectors[self.page_start(block, head)..][..self.head_dim]
-    }
-
-    /// The 16 dimensions from `first_dim` on, for each token of the block.
-    #[inline(always)]
-    pub fn values(&self, block: BlockId, head: usize, first_dim: usize) -> &[Halves] {
-        &self.vectors[self.page_start(block, head) + self.head_dim + first_dim..][..BLOCK_SIZE]
-    }
-
-    /// Writes one token's keys and values, for all heads.
-    pub fn store(&mut self, slot: u32, keys: &[f32], values: &[f32]) {
-        let (block, token) = (slot / BLOCK_SIZE as u32, slot as usize % BLOCK_SIZE);
-        let head_dim = self.head_dim;
-        let start = self.page_start(block, 0);
-        let pages = self.vectors[start..].chunks_mut(2 * head_dim);
-        for ((page, keys), values) in pages.zip(keys.chunks(head_dim)).zip(values.chunks(head_dim))
+    /// Writes one token's keys and values, for all of a layer's heads.
+    pub fn store(
+        &mut self,
+        pages: LayerPages,
+        heads: Heads,
+        slot: u32,
+        keys: &[f32],
+        values: &[f32],
+    ) {
+        let block = slot as usize / BLOCK_SIZE;
+        let token = slot as usize % BLOCK_SIZE;
+        let start = (block * pages.stride + pages.offset) / size_of::<Halves>();
+        let stored = self.0[start..].chunks_mut(2 * heads.dim);
+        for ((head, keys), values) in
+            stored.zip(keys.chunks(heads.dim)).zip(values.chunks(heads.dim))
         {
-            let (key_vectors, value_vectors) = page.split_at_mut(head_dim);
+            let (key_vectors, value_vectors) = head.split_at_mut(heads.dim);
             for (vectors, keys) in key_vectors.chunks_mut(LANES).zip(keys.as_chunks().0) {
                 vectors.iter_mut().zip(narrow(keys)).for_each(|(vector, key)| vector[token] = key);
             }
@@ -124,6 +112,33 @@ impl LayerCache {
                 panel[token] = narrow(values);
             }
         }
+    }
+}
+
+/// One layer's keys and values, for reading.
+#[derive(Clone, Copy)]
+pub(crate) struct LayerCache<'a> {
+    vectors: &'a [Halves],
+    /// The vectors from one block to the next.
+    stride: usize,
+    pub head_dim: usize,
+}
+
+impl<'a> LayerCache<'a> {
+    #[inline(always)]
+    fn head_start(&self, block: BlockId, head: usize) -> usize {
+        block as usize * self.stride + head * 2 * self.head_dim
+    }
+
+    #[inline(always)]
+    pub fn keys(&self, block: BlockId, head: usize) -> &'a [Halves] {
+        &self.vectors[self.head_start(block, head)..][..self.head_dim]
+    }
+
+    /// The 16 dimensions from `first_dim` on, for each token of the block.
+    #[inline(always)]
+    pub fn values(&self, block: BlockId, head: usize, first_dim: usize) -> &'a [Halves] {
+        &self.vectors[self.head_start(block, head) + self.head_dim + first_dim..][..BLOCK_SIZE]
     }
 }
 

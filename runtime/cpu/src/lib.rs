@@ -1,26 +1,29 @@
 //! The CPU back end: 16-bit weights and KV cache, f32 arithmetic, threads and vector kernels.
 //!
-//! A row's result does not depend on its company. Every sum has one order, whatever the batch,
+//! Results are batch-invariant. Every sum has one order, whatever the batch,
 //! the chunking, the tile that the row falls in or the number of threads, so a sequence's logits
 //! are bit-identical however it is scheduled.
 
 #![allow(unsafe_code)]
 
 mod attention;
+mod communicator;
 mod device;
-mod edits;
-mod exchange;
-mod experts;
+mod gemm;
 mod kernels;
 mod kv_cache;
-mod matmul;
+mod logits_processors;
 mod matrix;
 mod memory;
+mod moe;
+mod operations;
 mod pool;
+mod rope;
 mod rowwise;
 mod sampler;
 mod simd;
 
 pub use device::{CpuDevice, Executor};
 pub use kv_cache::KvCache;
+pub use operations::check_supported;
 pub use simd::Isa;

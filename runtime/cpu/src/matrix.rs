@@ -1,15 +1,15 @@
-//! Weight matrices, packed for the product kernel.
+//! Weight matrices, packed for the GEMM kernel.
 //!
 //! Thirty-two outputs make a strip, which holds one cache line of weights for each input, so a
-//! product reads memory in one straight line. Each half of a line belongs to one of the strip's two
+//! GEMM reads memory in one straight line. Each half of a line belongs to one of the strip's two
 //! panels. The last strip is filled up with zeros.
 
 use std::array::from_fn;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use half::f16;
-use inferrum_model::{Dtype, Tensor};
+use inferrum_model::{Dtype, Linear, Tensor};
 
 use crate::memory::{Arena, Pages};
 use crate::pool::Pool;
@@ -33,12 +33,10 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub(crate) fn load(pool: &mut Pool, arena: &mut Arena, parts: &[Tensor]) -> Result<Self> {
-        let inputs = parts.first().context("a matrix needs a tensor")?.columns;
-        let is_bf16 = parts.iter().all(|part| part.dtype == Dtype::Bf16);
-        let outputs = parts.iter().map(|part| part.rows).sum();
-        Self::pack(pool, arena, outputs, inputs, is_bf16, |first, bits| {
-            read_stacked(parts, is_bf16, first, bits)
+    pub(crate) fn load(pool: &mut Pool, arena: &mut Arena, linear: &Linear) -> Result<Self> {
+        let is_bf16 = linear.parts.iter().all(|part| part.dtype() == Dtype::Bf16);
+        Self::pack(pool, arena, linear.outputs(), linear.inputs(), is_bf16, |first, bits| {
+            read_stacked(&linear.parts, is_bf16, first, bits)
         })
     }
 
@@ -87,7 +85,8 @@ impl Matrix {
 /// Turns up to a strip's rows into its lines, a square at a time, since a whole strip does not fit
 /// the first-level cache.
 fn transpose<F: Format>(rows: &[u16], strip: &mut [Line]) {
-    let (inputs, mut square) = (strip.len(), [[[0; STRIP_WIDTH]; LANES]; STRIP_PANELS]);
+    let inputs = strip.len();
+    let mut square = [[[0; STRIP_WIDTH]; LANES]; STRIP_PANELS];
     for (first, lines) in (0..).step_by(STRIP_WIDTH).zip(strip.chunks_mut(STRIP_WIDTH)) {
         for (number, row) in rows.chunks(inputs).enumerate() {
             let place = &mut square[number / LANES][F::index(number % LANES)];
@@ -112,7 +111,7 @@ fn read_stacked(
     for part in parts {
         let rows = part.rows.saturating_sub(first).min(out.len() / part.columns);
         let (bits, rest) = out.split_at_mut(rows * part.columns);
-        if as_bf16 || part.dtype == Dtype::F16 {
+        if as_bf16 || part.dtype() == Dtype::F16 {
             const { assert!(cfg!(target_endian = "little")) };
             part.read_rows(first, bytemuck::cast_slice_mut(bits))?;
         } else {

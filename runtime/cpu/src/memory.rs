@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bytemuck::Pod;
-use inferrum_model::{Misfit, Rows};
+use inferrum_model::{LoadError, Rows};
 use memmap2::{Advice, MmapMut, MmapRaw};
 
 const CACHE_LINE_BYTES: usize = 64;
@@ -63,7 +63,7 @@ impl Arena {
 
 fn map(bytes: usize, advice: Advice) -> Result<Arc<MmapRaw>> {
     let map = MmapMut::map_anon(bytes)
-        .map_err(|error| Misfit::Memory(format!("cannot allocate {bytes} bytes: {error}")))?;
+        .map_err(|error| LoadError::Memory(format!("cannot allocate {bytes} bytes: {error}")))?;
     // A kernel without huge pages refuses both kinds of advice.
     _ = map.advise(advice);
     Ok(Arc::new(map.into()))

@@ -1,13 +1,22 @@
 //! Kernels that work on one row at a time.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
 use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
+use inferrum_model::Activation;
 
 use crate::simd::{LANES, exp, load, store};
 
+/// An empty `delta` adds nothing.
 #[inline(always)]
 pub(crate) fn add(row: &mut [f32], delta: &[f32], scale: f32) {
     row.iter_mut().zip(delta).for_each(|(value, delta)| *value += delta * scale);
+}
+
+#[inline(always)]
+pub(crate) fn scale(row: &mut [f32], factor: f32) {
+    row.iter_mut().for_each(|value| *value *= factor);
 }
 
 #[inline(always)]
@@ -23,8 +32,18 @@ pub(crate) fn rms_norm<S: Simd>(simd: S, row: &mut [f32], weight: &[f32], epsilo
     }
 }
 
+/// `gate_up` is twice as wide as `out`.
 #[inline(always)]
-pub(crate) fn swiglu<S: Simd>(simd: S, gate_up: &[f32], out: &mut [f32]) {
+pub(crate) fn activate<S: Simd>(simd: S, activation: Activation, gate_up: &[f32], out: &mut [f32]) {
+    match activation {
+        Activation::Swiglu => swiglu(simd, gate_up, out),
+        Activation::Geglu => geglu(simd, gate_up, out),
+        Activation::ClampedSwiglu { alpha, limit } => clamped_swiglu(gate_up, alpha, limit, out),
+    }
+}
+
+#[inline(always)]
+fn swiglu<S: Simd>(simd: S, gate_up: &[f32], out: &mut [f32]) {
     let (gates, ups) = gate_up.split_at(out.len());
     for ((out, gate), up) in out.chunks_mut(LANES).zip(gates.chunks(LANES)).zip(ups.chunks(LANES)) {
         let gate = load(simd, gate, 0.0);
@@ -32,30 +51,23 @@ pub(crate) fn swiglu<S: Simd>(simd: S, gate_up: &[f32], out: &mut [f32]) {
     }
 }
 
-/// Of gates and ups that alternate.
-pub(crate) fn clamped_swiglu(gate_up: &[f32], alpha: f32, limit: f32, out: &mut [f32]) {
-    for (out, &[gate, up]) in out.iter_mut().zip(gate_up.as_chunks().0) {
-        let (gate, up) = (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit));
-        *out = gate / (1.0 + (-alpha * gate).exp()) * (up + 1.0);
-    }
-}
-
-/// Writes the cosines of a position's angles, then their sines.
-pub(crate) fn rotation(frequencies: &[f32], position: u32, out: &mut [f32]) {
-    let (cosines, sines) = out.split_at_mut(frequencies.len());
-    for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-        (*sin, *cos) = (position as f32 * frequency).sin_cos();
-    }
-}
-
-/// Turns each head in `heads` by a `rotation`.
+/// GELU's tanh approximation is `x * (1 + tanh(u)) / 2`, which equals `x * sigmoid(2u)`.
 #[inline(always)]
-pub(crate) fn rotate(heads: &mut [f32], rotation: &[f32]) {
-    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
-    for head in heads.chunks_mut(rotation.len()) {
-        let (xs, ys) = head.split_at_mut(cosines.len());
-        for (((x, y), cos), sin) in xs.iter_mut().zip(ys).zip(cosines).zip(sines) {
-            (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
-        }
+fn geglu<S: Simd>(simd: S, gate_up: &[f32], out: &mut [f32]) {
+    const SQRT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    const CUBIC: f32 = 0.044_715;
+    let (gates, ups) = gate_up.split_at(out.len());
+    for ((out, gate), up) in out.chunks_mut(LANES).zip(gates.chunks(LANES)).zip(ups.chunks(LANES)) {
+        let gate = load(simd, gate, 0.0);
+        let u = (gate + gate * gate * gate * CUBIC) * SQRT_2_OVER_PI;
+        store(gate / (exp(u * -2.0) + 1.0) * load(simd, up, 0.0), out);
+    }
+}
+
+fn clamped_swiglu(gate_up: &[f32], alpha: f32, limit: f32, out: &mut [f32]) {
+    for (out, &[gate, up]) in out.iter_mut().zip(gate_up.as_chunks().0) {
+        let gate = gate.clamp(f32::NEG_INFINITY, limit);
+        let up = up.clamp(-limit, limit);
+        *out = gate / (1.0 + (-alpha * gate).exp()) * (up + 1.0);
     }
 }

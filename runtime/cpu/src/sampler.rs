@@ -17,17 +17,17 @@ thread_local! {
     static CANDIDATES: RefCell<Vec<Candidate>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Draws from `edited` if there is such a row, and reports the logprobs of `logits`. `None` if any
-/// logit is not finite, or if the edits leave no token.
+/// Draws from `processed` if there is such a row, and reports the logprobs of `logits`. `None` if any
+/// logit is not finite, or if the logits processors leave no token.
 pub(crate) fn sample(
     isa: Isa,
     logits: &[f32],
-    edited: Option<&[f32]>,
+    processed: Option<&[f32]>,
     sampling: &Sampling,
     position: u32,
 ) -> Option<Sample> {
     let max = dispatch!(isa.level, simd => finite_max(simd, logits))?;
-    let (scores, max_score) = match edited {
+    let (scores, max_score) = match processed {
         Some(scores) => {
             (scores, scores.iter().copied().reduce(f32::max).filter(|max| max.is_finite())?)
         }

@@ -165,7 +165,7 @@ pub(crate) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// The inner loop of attention's products: `sums[r][p] += Σₖ rows[r][k] · panels[p][k]`.
+/// The inner loop of attention's GEMMs: `sums[r][p] += Σₖ rows[r][k] · panels[p][k]`.
 ///
 /// Each lane of each sum adds its terms in the order of `k`, so the shape of the tile cannot
 /// change a result. The sums stay in registers.

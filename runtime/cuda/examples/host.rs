@@ -39,7 +39,7 @@ const LOADS: [Load; 4] = [
     Load { blocks: 10 * BASE.blocks, ..BASE },
 ];
 
-struct Rig {
+struct Host {
     load: Load,
     scheduler: Scheduler,
     device: HostOnly,
@@ -47,7 +47,7 @@ struct Rig {
     requests: u64,
 }
 
-impl Rig {
+impl Host {
     /// In a steady state, with a full prefix cache.
     fn new(load: Load) -> Result<Self> {
         let max_len = PROMPT_TOKENS + OUTPUT_TOKENS;
@@ -57,21 +57,23 @@ impl Rig {
             max_num_batched_tokens: 8192,
             prefix_caching: true,
         };
-        let device = HostOnly::new(&llama_3_1_8b()?, limits, max_len);
-        let (scheduler, step) = (Scheduler::new(limits), Step::default());
-        let mut rig = Self { load, scheduler, device, step, requests: 0 };
-        while rig.scheduler.usage().idle_blocks + rig.scheduler.usage().held_blocks
+        let plan = llama_3_1_8b()?;
+        let device = HostOnly::new(&plan, limits, max_len)?;
+        let scheduler = Scheduler::new(limits, &plan.cache_layout().groups);
+        let step = Step::default();
+        let mut host = Self { load, scheduler, device, step, requests: 0 };
+        while host.scheduler.usage().idle_blocks + host.scheduler.usage().held_blocks
             < limits.num_blocks
         {
-            rig.add(1)?;
-            rig.step()?;
-            rig.wait()?;
+            host.add(1)?;
+            host.step()?;
+            host.wait()?;
         }
         (0..load.sequences)
-            .try_for_each(|one| rig.add(1 + one * OUTPUT_TOKENS / load.sequences))?;
-        rig.step()?;
-        (0..OUTPUT_TOKENS).try_for_each(|_| rig.turn())?;
-        Ok(rig)
+            .try_for_each(|one| host.add(1 + one * OUTPUT_TOKENS / load.sequences))?;
+        host.step()?;
+        (0..OUTPUT_TOKENS).try_for_each(|_| host.turn())?;
+        Ok(host)
     }
 
     /// No two prompts share a block.
@@ -114,12 +116,12 @@ impl Rig {
 
 /// The median time of a step under each load. The loads take turns, so that noise hits all alike.
 fn step_times() -> Result<Vec<Duration>> {
-    let mut rigs = LOADS.into_iter().map(Rig::new).collect::<Result<Vec<_>>>()?;
-    let mut times = vec![Vec::new(); rigs.len()];
+    let mut hosts = LOADS.into_iter().map(Host::new).collect::<Result<Vec<_>>>()?;
+    let mut times = vec![Vec::new(); hosts.len()];
     for _ in 0..ROUNDS {
-        for (rig, times) in rigs.iter_mut().zip(&mut times) {
+        for (host, times) in hosts.iter_mut().zip(&mut times) {
             let started = Instant::now();
-            rig.measured_round()?;
+            host.measured_round()?;
             times.push(started.elapsed() / STEPS_A_ROUND);
         }
     }
@@ -149,7 +151,7 @@ fn main() -> Result<()> {
     // This is the run under callgrind.
     if let Some(index) = env::args().nth(1) {
         let load = LOADS.get(index.parse::<usize>()?).context("there is no such load")?;
-        return Rig::new(*load)?.measured_round();
+        return Host::new(*load)?.measured_round();
     }
 
     let times = step_times()?;

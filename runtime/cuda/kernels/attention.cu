@@ -1,11 +1,11 @@
 // Causal attention over the paged KV cache, on tensor cores, with a running softmax.
 //
-// The GROUP query heads that share a KV head are packed as rows of one matrix: query q is head
-// q % GROUP of the step's token q / GROUP. So K and V are read once for the whole group.
+// With GQA, the GQA_RATIO query heads that share a KV head are packed as rows of one matrix: query q
+// is head q % GQA_RATIO of the step's token q / GQA_RATIO. So K and V are read once for all of them.
 //
 // A block takes one work item (src/attention.rs) and one KV head. It streams the item's keys in
 // tiles of four pages, each fetched by one warp. The ring in shared memory holds STAGES tiles, keys
-// and values in turn, so two are on their way while the third is multiplied:
+// and values in turn, so that of three, two are on their way while the third is multiplied:
 //
 //   ring   | K0 | V0 | K1 |  ->  | V1 | V0 | K1 |  ->  | V1 | K2 | K1 |  ->  ...
 //
@@ -23,6 +23,9 @@
 // A long context is split over several items. They leave partial results for `merge_attention`.
 
 #include "common.cuh"
+#include "kv_cache.cuh"
+
+constexpr int GQA_RATIO = HEADS / KV_HEADS;
 
 // The shape of one mma: 16 queries by 8 columns, summed over 16.
 constexpr int MMA_ROWS = 16;
@@ -31,6 +34,7 @@ constexpr int MMA_DEPTH = 16;
 
 constexpr int ATTENTION_WARPS = ATTENTION_THREADS / WARP;
 constexpr int HEAD_VECTORS = HEAD_DIM / VECTOR;
+constexpr int HEAD_SLICES = HEAD_DIM / MMA_DEPTH;
 constexpr int TILE_SIZE = TILE_KEYS * HEAD_DIM;
 static_assert(TILE_QUERIES == ATTENTION_WARPS * MMA_ROWS);
 static_assert(TILE_KEYS == ATTENTION_WARPS * BLOCK_SIZE && BLOCK_SIZE == MMA_DEPTH);
@@ -44,9 +48,10 @@ struct alignas(16) WorkItem {
   u32 num_queries;
   // A query's position in its sequence is its token's row plus this, modulo 2^32.
   u32 row_to_position;
-  // An offset into the step's lists.
-  u32 block_table;
-  // A multiple of TILE_KEYS.
+  // Where the sequence's block 0 would be among its cache group's tables. A table leaves out the
+  // blocks that have left the window, so this may be negative.
+  int block_table;
+  // The first of a block that is in the table.
   u32 first_key;
   u32 end_key;
   // Where the result goes if other items have the rest of the keys, else NONE.
@@ -73,7 +78,8 @@ struct alignas(32) Partial {
   float total;
 };
 static_assert(sizeof(Partial) == PARTIAL_BYTES);
-static_assert(ATTENTION_SHARED_BYTES >= STAGES * TILE_SIZE * sizeof(bf16));
+constexpr int SHARED_QUERIES_SIZE = QUERIES_IN_SHARED_MEMORY ? TILE_QUERIES * HEAD_DIM : 0;
+static_assert(ATTENTION_SHARED_BYTES >= (STAGES * TILE_SIZE + SHARED_QUERIES_SIZE) * sizeof(bf16));
 static_assert(ATTENTION_SHARED_BYTES >= TILE_QUERIES * sizeof(Partial));
 
 // Partials in global memory are [partial][KV head][query].
@@ -82,16 +88,16 @@ DEVICE u32 partial_offset(u32 partial, int kv_head) {
 }
 
 DEVICE u32 head_of(u32 query, u32 kv_head) {
-  return kv_head * GROUP + query % GROUP;
+  return kv_head * GQA_RATIO + query % GQA_RATIO;
 }
 
 DEVICE u64 query_offset(u32 query, u32 kv_head, u32 row_width) {
-  return static_cast<u64>(query / GROUP) * row_width + head_of(query, kv_head) * HEAD_DIM;
+  return static_cast<u64>(query / GQA_RATIO) * row_width + head_of(query, kv_head) * HEAD_DIM;
 }
 
 // The position of one of the item's queries in its sequence, which is also the last key it sees.
 DEVICE u32 position_of(const WorkItem& item, u32 index) {
-  return (item.first_query + index) / GROUP + item.row_to_position;
+  return (item.first_query + index) / GQA_RATIO + item.row_to_position;
 }
 
 // Whether some of the tile's keys are hidden from some of the item's queries: from the first since
@@ -109,8 +115,8 @@ DEVICE int offset_in_page(InSquare place) {
 // Streams an item's tiles through shared memory. The caller takes keys and values in turn.
 class Ring {
  public:
-  DEVICE Ring(const WorkItem& item, const u32* lists, const bf16* cache, int kv_head)
-      : block_table_(lists + item.block_table),
+  DEVICE Ring(const WorkItem& item, const u32* tables, const bf16* cache, int kv_head)
+      : block_table_(tables + item.block_table),
         cache_(cache + page_offset(0, 0, kv_head) + offset_of_lane()),
         end_key_(item.end_key),
         tile_key_(item.first_key - TILE_KEYS),
@@ -170,13 +176,41 @@ class Ring {
   // At this lane's first vector of the KV head in block 0.
   const bf16* cache_;
   u32 end_key_;
-  // Of the tile that was fetched last: its first key, this lane's key, and that key's first vector.
+  // For the tile that was fetched last: its first key, this lane's key, and that key's first vector.
   // They start a tile before the first, modulo 2^32.
   u32 tile_key_;
   u32 key_;
   const bf16* page_ = nullptr;
   u32 next_block_;
   Stages<STAGES, TILE_SIZE> stages_;
+};
+
+// A lane's part of its warp's queries, as the left operands of `mma`: one for each 16 dimensions.
+template <bool IN_SHARED_MEMORY>
+class Queries {
+ public:
+  DEVICE void set(int slice, uint4 operand) { operands_[slice] = operand; }
+
+  DEVICE uint4 get(int slice) const { return operands_[slice]; }
+
+ private:
+  uint4 operands_[HEAD_SLICES];
+};
+
+// Wide heads leave no registers for them, so they lie after the ring. A thread reads only what it
+// wrote itself, which needs no barrier.
+template <>
+class Queries<true> {
+ public:
+  DEVICE void set(int slice, uint4 operand) { *place_of(slice) = operand; }
+
+  DEVICE uint4 get(int slice) const { return *place_of(slice); }
+
+ private:
+  static DEVICE uint4* place_of(int slice) {
+    uint4* after_ring = reinterpret_cast<uint4*>(Stages<STAGES, TILE_SIZE>::at(STAGES));
+    return after_ring + slice * ATTENTION_THREADS + threadIdx.x;
+  }
 };
 
 // A warp's 16 queries against PAGES pages of each tile. As `mma` lays them out, a lane has two of
@@ -187,17 +221,21 @@ class WarpAttention {
   DEVICE WarpAttention(const WorkItem& item, const bf16* qkv, int kv_head, u32 first_query,
                        int first_page)
       : first_page_(first_page), window_(item.window) {
+    const u32* pairs[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       position_[half] = position_of(item, first_query + row(half));
       // Rows past the item's last repeat it, and are never written out.
       const u32 query = item.first_query + min(first_query + row(half), item.num_queries - 1);
       const bf16* from = qkv + query_offset(query, kv_head, QKV_WIDTH) + column();
+      pairs[half] = reinterpret_cast<const u32*>(from);
+    }
 #pragma unroll
-      for (int slice = 0; slice < HEAD_DIM / MMA_DEPTH; slice++) {
-        queries_[slice][half] = *reinterpret_cast<const u32*>(from + slice * MMA_DEPTH);
-        queries_[slice][half + 2] = *reinterpret_cast<const u32*>(from + slice * MMA_DEPTH + 8);
-      }
+    for (int slice = 0; slice < HEAD_SLICES; slice++) {
+      const int left = slice * MMA_DEPTH / 2;
+      const int right = left + MMA_COLUMNS / 2;
+      queries_.set(slice,
+                   make_uint4(pairs[0][left], pairs[1][left], pairs[0][right], pairs[1][right]));
     }
   }
 
@@ -206,13 +244,15 @@ class WarpAttention {
     keys += first_page_ * PAGE_SIZE + offset_in_page(across_then_down());
     float scores[2 * PAGES][4] = {};
 #pragma unroll
-    for (int slice = 0; slice < HEAD_DIM / MMA_DEPTH; slice++) {
+    for (int slice = 0; slice < HEAD_SLICES; slice++) {
+      const uint4 operand = queries_.get(slice);
+      const u32 a[4] = {operand.x, operand.y, operand.z, operand.w};
 #pragma unroll
       for (int page = 0; page < PAGES; page++) {
         u32 b[4];
         load_matrices(b, keys + page * PAGE_SIZE + offset_in_page(0, slice * MMA_DEPTH));
-        mma(scores[2 * page], queries_[slice], b[0], b[1]);
-        mma(scores[2 * page + 1], queries_[slice], b[2], b[3]);
+        mma(scores[2 * page], a, b[0], b[1]);
+        mma(scores[2 * page + 1], a, b[2], b[3]);
       }
     }
     if (needs_mask) {
@@ -313,11 +353,11 @@ class WarpAttention {
   int first_page_;
   u32 window_;
   u32 position_[2];
-  u32 queries_[HEAD_DIM / MMA_DEPTH][4];
+  Queries<QUERIES_IN_SHARED_MEMORY> queries_;
   u32 weights_[PAGES][4];
   float sums_[HEAD_VECTORS][4] = {};
   float max_[2] = {LOWEST_SCORE, LOWEST_SCORE};
-  // Of this lane's columns only, until the end.
+  // Until the end, this sums only the lane's own columns.
   float total_[2] = {};
 };
 
@@ -369,14 +409,14 @@ struct Combined {
 
 // Leaves 16 partials of each warp in shared memory.
 template <bool NARROW>
-DEVICE void attend(const WorkItem& item, const u32* lists, const bf16* qkv, const bf16* cache,
+DEVICE void attend(const WorkItem& item, const u32* tables, const bf16* qkv, const bf16* cache,
                    int kv_head) {
   const int warp = threadIdx.x / WARP;
   const u32 first_query = NARROW ? 0 : warp * MMA_ROWS;
-  Ring ring(item, lists, cache, kv_head);
+  Ring ring(item, tables, cache, kv_head);
   WarpAttention<NARROW ? 1 : ATTENTION_WARPS> mine(item, qkv, kv_head, first_query,
                                                    NARROW ? warp : 0);
-  // The loop's test lies between the two products, which makes the assembler finish the softmax
+  // The loop's test lies between the two GEMMs, which makes the assembler finish the softmax
   // before it loads any values. Where it is free to mix them, it spills registers.
   for (u32 key = item.first_key;; key += TILE_KEYS) {
     mine.weigh(ring.next_keys(), key, is_edge(item, key));
@@ -391,21 +431,24 @@ DEVICE void attend(const WorkItem& item, const u32* lists, const bf16* qkv, cons
   __syncthreads();  // Other warps combine them.
 }
 
+// `table_start` says where in the step's lists the layer's cache group has its block tables.
 extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, ATTENTION_BLOCKS_PER_SM)
     attention(const WorkItem* __restrict__ items, const u32* __restrict__ lists,
+              const u32* __restrict__ table_start,
               const bf16* __restrict__ qkv, const bf16* __restrict__ cache,
               const float* __restrict__ sinks, Partial* __restrict__ partials,
               bf16* __restrict__ out) {
   const WorkItem item = items[blockIdx.x / KV_HEADS];
+  const u32* tables = lists + *table_start;
   const int kv_head = blockIdx.x % KV_HEADS;
   if (item.num_queries == 0) {
     return;
   }
   const bool is_narrow = item.num_queries <= MMA_ROWS;
   if (is_narrow) {
-    attend<true>(item, lists, qkv, cache, kv_head);
+    attend<true>(item, tables, qkv, cache, kv_head);
   } else {
-    attend<false>(item, lists, qkv, cache, kv_head);
+    attend<false>(item, tables, qkv, cache, kv_head);
   }
 
   const Partial* of_warps = reinterpret_cast<const Partial*>(shared_memory());

@@ -1,7 +1,7 @@
 // What all kernels share: the step as the host uploads it, bf16 vectors and reductions.
 //
-// Names in capitals that no file defines are the model's shape and the launch geometry. The host
-// defines them when it compiles (src/program.rs).
+// Names in capitals that no file defines are an operation's spec and the launch geometry. The host
+// defines them when it compiles a file (src/modules.rs).
 #pragma once
 
 #include "ptx.cuh"
@@ -13,17 +13,15 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr u32 NONE = 0xffffffff;
 constexpr float LOG2_E = 1.44269504088896341f;
 
-constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int Q_WIDTH = HEADS * HEAD_DIM;
-constexpr int QKV_WIDTH = Q_WIDTH + 2 * KV_HEADS * HEAD_DIM;
+// The launch bound of small row kernels. With none, the assembler spills to reach full occupancy.
+constexpr int MIN_ROW_BLOCKS = 2;
 
-// One token of the step. A padding row has token 0 and no KV slot.
-struct alignas(16) TokenRow {
+// One token of the step. A padding row has token 0.
+struct TokenRow {
   u32 token;
   // Unless NONE, the input is this slot's last sample instead of `token`.
   u32 sample_slot;
   u32 position;
-  u32 kv_slot;
 };
 static_assert(sizeof(TokenRow) == TOKEN_ROW_BYTES);
 
@@ -41,13 +39,13 @@ struct alignas(16) LogitRow {
   float repetition_penalty;
   float presence_penalty;
   float frequency_penalty;
-  // Whether the row's input is its slot's last sample, which `adjustments` cannot count yet.
+  // Whether the row's input is its slot's last sample, which `token_entries` cannot count yet.
   u32 follows_last_sample;
   // Offsets into the step's lists, in words.
-  u32 adjustments;
-  u32 num_adjustments;
+  u32 token_entries;
+  u32 num_token_entries;
   u32 mask;
-  u32 is_edited;
+  u32 has_processors;
   // The token to report in place of a drawn one, or NONE. Such rows may share a slot.
   u32 target;
 };
@@ -56,18 +54,9 @@ static_assert(sizeof(LogitRow) == LOGIT_ROW_BYTES);
 // Memory is read and written 16 bytes at a time: this many bf16 values.
 constexpr int VECTOR = 8;
 
-// A layer's cache is [block][key or value][KV head] of pages, and a page is [vector of the head]
-// [token][value]. The 8x8 matrices that ldmatrix reads are then 128 bytes in a row, so attention
-// copies pages to shared memory as they are, and reads them there without a bank conflict.
-constexpr int PAGE_SIZE = BLOCK_SIZE * HEAD_DIM;
-
-DEVICE u64 page_offset(u32 block, int is_value, int kv_head) {
-  return ((static_cast<u64>(block) * 2 + is_value) * KV_HEADS + kv_head) * PAGE_SIZE;
-}
-
-// `dimension` is the first of a vector.
-DEVICE int offset_in_page(int token, int dimension) {
-  return dimension * BLOCK_SIZE + token * VECTOR;
+// For kernels in which block x works on row x.
+DEVICE u64 start_of_row(int width) {
+  return static_cast<u64>(blockIdx.x) * width;
 }
 
 // The side of the square that one ldmatrix loads, as four 8x8 matrices.
@@ -166,6 +155,13 @@ DEVICE void add(Vector& to, const Vector& added) {
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) {
     to.at[i] += added.at[i];
+  }
+}
+
+DEVICE void multiply(Vector& vector, float factor) {
+#pragma unroll
+  for (int i = 0; i < VECTOR; i++) {
+    vector.at[i] *= factor;
   }
 }
 

@@ -1,4 +1,4 @@
-// The experts' two products, grouped, on tensor cores. It follows routing.cu.
+// The experts' two grouped GEMMs, on tensor cores. It follows routing.cu.
 //
 // A piece of work is one tile of places, all of one expert, by some columns of the output. How many
 // there are is known only on the device, so a fixed grid of blocks takes them in turn. A block
@@ -13,6 +13,7 @@
 // which takes many small blocks; many rows, one of arithmetic, which takes large ones.
 
 #include "common.cuh"
+#include "moe.cuh"
 
 template <int ROWS_, int COLUMNS_, int SLICE_, int STAGES_, int WARPS_DOWN_>
 struct Shape {
@@ -26,13 +27,13 @@ struct Shape {
 using FewRows = Shape<FEW_ROWS, FEW_ROWS_COLUMNS, 64, 4, 1>;
 using ManyRows = Shape<MANY_ROWS, MANY_ROWS_COLUMNS, 32, 3, 2>;
 
-// One block's piece of a product whose rows have DEPTH values.
+// One block's piece of a GEMM whose rows have DEPTH values.
 template <class S, int DEPTH>
-class TileProduct {
+class TileGemm {
  public:
   // The two functions give the start of a row of the tile, and of a column's weights.
   template <class InputAt, class WeightsAt>
-  DEVICE TileProduct(u32 rows, InputAt input_at, WeightsAt weights_at) : rows_(rows) {
+  DEVICE TileGemm(u32 rows, InputAt input_at, WeightsAt weights_at) : rows_(rows) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const u32 line = line_of(pass);
@@ -177,14 +178,14 @@ DEVICE void gate_up(const Tile* tiles, u32 num_tiles, const u32* rows, const bf1
       return tile.expert * 2 * EXPERT_WIDTH +
              (IS_CLAMPED ? 2 * unit + is_up : unit + is_up * EXPERT_WIDTH);
     };
-    const TileProduct<S, HIDDEN> product(
+    const TileGemm<S, HIDDEN> gemm(
         tile.places,
         [&](u32 row) { return input + static_cast<u64>(rows[tile.first_place + row]) * HIDDEN; },
         [&](u32 column) {
           const u64 row = weight_row(min(unit_of(column), EXPERT_WIDTH - 1u), column / 8 % 2);
           return weights + row * HIDDEN;
         });
-    product.for_each_result([&](u32 row, u32 column, float2 gates, float2 ups) {
+    gemm.for_each_result([&](u32 row, u32 column, float2 gates, float2 ups) {
       const u32 unit = unit_of(column);
       if (EXPERT_WIDTH % UNITS == 0 || unit < EXPERT_WIDTH) {
         const auto of = [&](u32 unit, float gate, float up) {
@@ -207,7 +208,7 @@ DEVICE void down(const Tile* tiles, u32 num_tiles, const bf16* activated, const 
   for (u32 work = blockIdx.x; work < num_tiles * PIECES; work += gridDim.x) {
     const Tile tile = tiles[work / PIECES];
     const u32 first = work % PIECES * S::COLUMNS;
-    const TileProduct<S, EXPERT_WIDTH> product(
+    const TileGemm<S, EXPERT_WIDTH> gemm(
         tile.places,
         [&](u32 row) {
           return activated + static_cast<u64>(tile.first_place + row) * EXPERT_WIDTH;
@@ -226,7 +227,7 @@ DEVICE void down(const Tile* tiles, u32 num_tiles, const bf16* activated, const 
         *reinterpret_cast<u32*>(to) = pack_bf16(pair.x, pair.y);
       }
     };
-    product.for_each_result([&](u32 row, u32 column, float2 left, float2 right) {
+    gemm.for_each_result([&](u32 row, u32 column, float2 left, float2 right) {
       write(row, first + column, left);
       write(row, first + column + 8, right);
     });

@@ -1,54 +1,18 @@
 // Chooses each token's experts, groups the choices by expert, and adds up the experts' results.
-//
-// Rows here are those of the whole group of ranks: a bucket of them for each. A choice is one of a
-// row's EXPERTS_PER_TOKEN experts. Only the choices of this rank's experts get a place, and the
-// places of one expert are adjacent.
 
 #include "common.cuh"
+#include "moe.cuh"
 #include "ranking.cuh"
-
-// The ranks that share the experts, in this step.
-struct alignas(16) Group {
-  u32 ranks;
-  u32 bucket;
-  u32 first_expert;
-  u32 own_experts;
-  // The most places in a tile.
-  u32 tile_rows;
-  // Those of each rank's rows that are not padding.
-  u32 tokens[MAX_RANKS];
-};
-static_assert(sizeof(Group) == GROUP_BYTES);
-
-struct alignas(16) Choice {
-  // Counted from this rank's first. NONE if it is another rank's, or the row is padding.
-  u32 expert;
-  float weight;
-  u32 place;
-  // A field, so that it is written. A choice may be loaded whole, and initcheck would flag a gap.
-  u32 padding;
-};
-static_assert(sizeof(Choice) == CHOICE_BYTES);
-
-// Adjacent places of one expert, which a block multiplies together.
-struct alignas(16) Tile {
-  u32 expert;
-  u32 first_place;
-  u32 places;
-  // As in a choice.
-  u32 padding;
-};
-static_assert(sizeof(Tile) == TILE_BYTES);
 
 // A warp has one row, with the logits in its registers. Lane k keeps the k-th choice.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
-    route(const Group* __restrict__ group, const float* __restrict__ all_logits,
+    route(const MoeBatch* __restrict__ batch, const float* __restrict__ all_logits,
           const float* __restrict__ bias, Choice* __restrict__ choices) {
   constexpr int PER_LANE = (EXPERTS + WARP - 1) / WARP;
   static_assert(EXPERTS_PER_TOKEN <= WARP);
   const u32 row = (blockIdx.x * ROW_THREADS + threadIdx.x) / WARP;
   const u32 lane = threadIdx.x % WARP;
-  if (row >= group->ranks * group->bucket) {
+  if (row >= batch->ranks * batch->bucket) {
     return;
   }
 
@@ -84,9 +48,9 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
   const float total = reduce_lanes(rivals, Sum{});
 
   if (lane < EXPERTS_PER_TOKEN) {
-    const bool is_real = row % group->bucket < group->tokens[row / group->bucket];
-    const u32 expert = candidate_index(mine) - group->first_expert;
-    const bool is_own = is_real && expert < group->own_experts;
+    const bool is_real = row % batch->bucket < batch->tokens[row / batch->bucket];
+    const u32 expert = candidate_index(mine) - batch->first_expert;
+    const bool is_own = is_real && expert < batch->own_experts;
     choices[row * EXPERTS_PER_TOKEN + lane] = {is_own ? expert : NONE, weight / total, NONE, 0};
   }
 }
@@ -94,12 +58,12 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
 // A counting sort, by one block. The order of an expert's places differs from run to run, but no
 // result depends on it. `rows` gets the row at each place.
 extern "C" __global__ void __launch_bounds__(GROUPING_THREADS, 1)
-    group_by_expert(const Group* __restrict__ group, Choice* __restrict__ choices,
+    group_by_expert(const MoeBatch* __restrict__ batch, Choice* __restrict__ choices,
                     u32* __restrict__ rows, Tile* __restrict__ tiles, u32* __restrict__ num_tiles) {
   static_assert(EXPERTS <= GROUPING_THREADS);
   u32* counts = reinterpret_cast<u32*>(shared_memory());
   u32* next_places = counts + GROUPING_THREADS;
-  const u32 num_choices = group->ranks * group->bucket * EXPERTS_PER_TOKEN;
+  const u32 num_choices = batch->ranks * batch->bucket * EXPERTS_PER_TOKEN;
 
   counts[threadIdx.x] = 0;
   __syncthreads();
@@ -112,8 +76,8 @@ extern "C" __global__ void __launch_bounds__(GROUPING_THREADS, 1)
   __syncthreads();  // The choices are counted.
 
   const u32 expert = threadIdx.x;
-  if (expert < group->own_experts) {
-    const u32 tile_rows = group->tile_rows;
+  if (expert < batch->own_experts) {
+    const u32 tile_rows = batch->tile_rows;
     u32 place = 0;
     u32 tile = 0;
     for (u32 earlier = 0; earlier < expert; earlier++) {
@@ -124,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(GROUPING_THREADS, 1)
     for (u32 done = 0; done < counts[expert]; done += tile_rows) {
       tiles[tile++] = {expert, place + done, min(counts[expert] - done, tile_rows), 0};
     }
-    if (expert + 1 == group->own_experts) {
+    if (expert + 1 == batch->own_experts) {
       *num_tiles = tile;
     }
   }

@@ -20,13 +20,13 @@ struct SampleMemory {
 };
 static_assert(sizeof(SampleMemory) <= SAMPLE_SHARED_BYTES);
 
-struct Adjustment {
+struct TokenEntry {
   u32 token;
   float bias;
   u32 in_prompt;
   u32 times_generated;
 };
-static_assert(sizeof(Adjustment) == ADJUSTMENT_BYTES);
+static_assert(sizeof(TokenEntry) == TOKEN_ENTRY_BYTES);
 
 struct Sampled {
   // NONE if the logits were not finite.
@@ -181,33 +181,33 @@ DEVICE u32 draw_token(const LogitRow& row, const float* scores, float max_score)
   return drawn.index;
 }
 
-DEVICE float adjust(float score, const LogitRow& row, const Adjustment& adjustment) {
-  score += adjustment.bias;
-  if (adjustment.in_prompt || adjustment.times_generated > 0) {
+DEVICE float adjust(float score, const LogitRow& row, const TokenEntry& entry) {
+  score += entry.bias;
+  if (entry.in_prompt || entry.times_generated > 0) {
     score = score > 0 ? score / row.repetition_penalty : score * row.repetition_penalty;
   }
-  if (adjustment.times_generated > 0) {
-    score -= row.presence_penalty + row.frequency_penalty * adjustment.times_generated;
+  if (entry.times_generated > 0) {
+    score -= row.presence_penalty + row.frequency_penalty * entry.times_generated;
   }
   return score;
 }
 
 // Writes the logits with the row's mask, biases and penalties. `unlisted` is a token that has been
-// generated once more than the adjustments say, or NONE.
-DEVICE void edit(const LogitRow& row, const u32* lists, u32 unlisted, const float* logits,
+// generated once more than the entries say, or NONE.
+DEVICE void process_logits(const LogitRow& row, const u32* lists, u32 unlisted, const float* logits,
                  float* scores) {
   for_each_token(logits, [&](u32 token, float logit) {
     const bool is_allowed = row.mask == NONE || (lists[row.mask + token / 32] >> token % 32 & 1);
     scores[token] = is_allowed ? logit : negative_infinity();
   });
   __syncthreads();  // Any thread may adjust any token.
-  const Adjustment* adjustments = reinterpret_cast<const Adjustment*>(lists + row.adjustments);
+  const TokenEntry* entries = reinterpret_cast<const TokenEntry*>(lists + row.token_entries);
   bool has_entry = false;
-  for (u32 i = threadIdx.x; i < row.num_adjustments; i += SAMPLE_THREADS) {
-    Adjustment adjustment = adjustments[i];
-    has_entry |= adjustment.token == unlisted;
-    adjustment.times_generated += adjustment.token == unlisted;
-    scores[adjustment.token] = adjust(scores[adjustment.token], row, adjustment);
+  for (u32 i = threadIdx.x; i < row.num_token_entries; i += SAMPLE_THREADS) {
+    TokenEntry entry = entries[i];
+    has_entry |= entry.token == unlisted;
+    entry.times_generated += entry.token == unlisted;
+    scores[entry.token] = adjust(scores[entry.token], row, entry);
   }
   if (!__syncthreads_or(has_entry) && unlisted != NONE && threadIdx.x == 0) {
     scores[unlisted] = adjust(scores[unlisted], row, {unlisted, 0, 0, 1});
@@ -233,10 +233,10 @@ DEVICE void report_logprobs(const float* logits, float max_logit, Candidate mine
   }
 }
 
-// `edited` is room for as many rows as `all_logits` has.
+// `processed` is room for as many rows as `all_logits` has.
 extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
     sample(const LogitRow* __restrict__ rows, const u32* __restrict__ lists,
-           const float* __restrict__ all_logits, float* edited, u32* last_samples,
+           const float* __restrict__ all_logits, float* processed, u32* last_samples,
            Sampled* __restrict__ results) {
   const LogitRow row = rows[blockIdx.x];
   if (row.slot == NONE) {
@@ -257,10 +257,10 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
   const float max_logit = candidate_score(best);
 
   const float* scores = logits;
-  if (is_finite && row.is_edited) {
-    scores = edited + start;
+  if (is_finite && row.has_processors) {
+    scores = processed + start;
     const u32 unlisted = row.follows_last_sample ? last_samples[row.slot] : NONE;
-    edit(row, lists, unlisted, logits, edited + start);
+    process_logits(row, lists, unlisted, logits, processed + start);
     best = reduce_block<SAMPLE_THREADS>(own_best(scores), Max{});
     is_finite = candidate_score(best) * 0 == 0;
   }

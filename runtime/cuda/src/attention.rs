@@ -2,38 +2,15 @@
 
 use std::cmp::Reverse;
 
-use bytemuck::{Pod, Zeroable};
-use inferrum_engine::Span;
+use inferrum_engine::{BLOCK_SIZE, CacheGroup, Span};
+use inferrum_model::{AttentionSpec, Heads};
 
-use crate::packet::NONE;
+use crate::abi::{Merge, NO_WINDOW, NONE, WorkItem};
+use crate::geometry::partial_bytes;
 use crate::tuning::Tuning;
 
-/// Longer than any sequence, and far from the numbers that are a step below zero.
-pub(crate) const NO_WINDOW: usize = i32::MAX as usize;
 /// Fewer tiles of keys are not worth a block of their own, and a merge.
 const MIN_SPLIT_TILES: usize = 2;
-
-#[derive(Debug, Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct WorkItem {
-    first_query: u32,
-    num_queries: u32,
-    row_to_position: u32,
-    block_table: u32,
-    first_key: u32,
-    end_key: u32,
-    partial: u32,
-    window: u32,
-}
-
-#[derive(Debug, Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Merge {
-    first_query: u32,
-    num_queries: u32,
-    first_partial: u32,
-    num_partials: u32,
-}
 
 impl WorkItem {
     fn key_tiles(&self, tile_keys: usize) -> usize {
@@ -41,9 +18,10 @@ impl WorkItem {
     }
 }
 
+/// Plans for all layers with the same heads and the same window.
 pub(crate) struct Planner {
-    /// Query heads to a KV head.
-    group: usize,
+    heads: Heads,
+    pub cache_group: CacheGroup,
     /// How many items the GPU runs at once.
     wave: usize,
     tile_queries: usize,
@@ -53,13 +31,25 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub fn new(group: usize, wave: usize, tuning: &Tuning) -> Self {
-        let &Tuning { tile_queries, tile_keys, .. } = tuning;
-        Self { group, wave, tile_queries, tile_keys, items: Vec::new(), merges: Vec::new() }
+    pub fn new(heads: Heads, cache_group: CacheGroup, wave: usize, tuning: &Tuning) -> Self {
+        let tuning = tuning.attention(heads.dim);
+        Self {
+            heads,
+            cache_group,
+            wave,
+            tile_queries: tuning.tile_queries,
+            tile_keys: tuning.tile_keys,
+            items: Vec::new(),
+            merges: Vec::new(),
+        }
+    }
+
+    pub fn serves(&self, spec: &AttentionSpec) -> bool {
+        self.heads == spec.heads && self.cache_group == spec.cache().group
     }
 
     fn max_query_tiles(&self, tokens: usize, spans: usize) -> usize {
-        tokens * self.group / self.tile_queries + spans
+        tokens * self.heads.gqa_ratio() / self.tile_queries + spans
     }
 
     /// A part is at least a `wave`th of all the work, so splitting adds fewer items than that.
@@ -71,41 +61,58 @@ impl Planner {
         self.max_query_tiles(tokens, spans).min(self.wave)
     }
 
-    pub fn max_partials(&self) -> usize {
+    fn max_partials(&self) -> usize {
         2 * self.wave
     }
 
-    pub fn plan(&mut self, spans: &[Span], window: usize) {
+    pub fn max_partial_bytes(&self) -> usize {
+        self.bytes_of_partials(self.max_partials() * self.tile_queries)
+    }
+
+    /// The size of the partial results that the plan leaves to be merged.
+    pub fn partial_bytes(&self) -> usize {
+        let queries = self.merges.iter().map(|merge| merge.num_queries * merge.num_partials);
+        self.bytes_of_partials(queries.sum::<u32>() as usize)
+    }
+
+    fn bytes_of_partials(&self, queries: usize) -> usize {
+        queries * self.heads.kv * partial_bytes(self.heads.dim)
+    }
+
+    /// `table_starts` are where the spans' block tables start among those of their cache group.
+    pub fn plan(&mut self, spans: &[Span], table_starts: &[usize]) {
         self.items.clear();
         self.merges.clear();
-        spans.iter().for_each(|span| self.add_query_tiles(span, window));
+        let gqa_ratio = self.heads.gqa_ratio();
+        for (span, &table_start) in spans.iter().zip(table_starts) {
+            self.add_query_tiles(span, table_start, gqa_ratio);
+        }
         self.split();
         // Blocks start in this order, so the short ones fill the gaps at the end.
         self.items.sort_unstable_by_key(|item| Reverse(item.key_tiles(self.tile_keys)));
     }
 
-    /// The partial results that the plan leaves to be merged, for each KV head.
-    pub fn num_partial_results(&self) -> usize {
-        self.merges.iter().map(|merge| (merge.num_queries * merge.num_partials) as usize).sum()
-    }
-
-    fn add_query_tiles(&mut self, span: &Span, window: usize) {
-        let end = span.rows.end * self.group;
+    /// An item's keys start with the first block that its first query sees. Earlier blocks may
+    /// have been freed, and so are not in the table.
+    fn add_query_tiles(&mut self, span: &Span, table_start: usize, gqa_ratio: usize) {
+        let group = self.cache_group;
         let row_to_position = (span.cached as u32).wrapping_sub(span.rows.start as u32);
-        for first in (span.rows.start * self.group..end).step_by(self.tile_queries) {
+        let position_of = |query: usize| span.cached + query / gqa_ratio - span.rows.start;
+        let end = span.rows.end * gqa_ratio;
+        let mut first = span.rows.start * gqa_ratio;
+        while first < end {
             let count = self.tile_queries.min(end - first);
-            let keys_of = |query: usize| span.cached + query / self.group - span.rows.start + 1;
             self.items.push(WorkItem {
                 first_query: first as u32,
                 num_queries: count as u32,
                 row_to_position,
-                block_table: span.table.start as u32,
-                first_key: (keys_of(first).saturating_sub(window) / self.tile_keys * self.tile_keys)
-                    as u32,
-                end_key: keys_of(first + count - 1) as u32,
+                block_table: table_start as i32 - group.first_block(span.cached) as i32,
+                first_key: (group.first_block(position_of(first)) * BLOCK_SIZE) as u32,
+                end_key: position_of(first + count - 1) as u32 + 1,
                 partial: NONE,
-                window: window as u32,
+                window: group.window().unwrap_or(NO_WINDOW) as u32,
             });
+            first += count;
         }
     }
 
@@ -152,49 +159,60 @@ mod tests {
 
     use super::*;
 
-    fn plan(group: usize, wave: usize, sequences: &[(usize, usize)]) -> (Planner, Vec<Span>) {
+    /// The block tables of the spans start this far apart.
+    const TABLE_STRIDE: usize = 10_000;
+
+    /// `sequences` has the cached tokens and the rows of each.
+    fn plan(
+        gqa_ratio: usize,
+        group: CacheGroup,
+        wave: usize,
+        sequences: &[(usize, usize)],
+    ) -> (Planner, Vec<Span>) {
         let mut next_row = 0;
         let span = |&(cached, rows): &(usize, usize)| {
             next_row += rows;
-            Span { rows: next_row - rows..next_row, cached, table: 0..0 }
+            Span { rows: next_row - rows..next_row, cached }
         };
         let spans: Vec<_> = sequences.iter().map(span).collect();
-        let mut planner = Planner::new(group, wave, &Tuning::default());
-        planner.plan(&spans, NO_WINDOW);
+        let starts: Vec<_> = (0..spans.len()).map(|index| index * TABLE_STRIDE).collect();
+        let heads = Heads { query: gqa_ratio, kv: 1, dim: 64 };
+        let mut planner = Planner::new(heads, group, wave, &Tuning::default());
+        planner.plan(&spans, &starts);
         (planner, spans)
     }
 
     #[test]
     fn one_long_sequence_fills_a_wave_and_a_full_batch_is_left_whole() {
-        assert_eq!(plan(4, 49, &[(100_000, 1)]).0.items.len(), 49);
-        assert_eq!(plan(4, 49, &[(1000, 1); 256]).0.merges.len(), 0);
+        assert_eq!(plan(4, CacheGroup::Full, 49, &[(100_000, 1)]).0.items.len(), 49);
+        assert_eq!(plan(4, CacheGroup::Full, 49, &[(1000, 1); 256]).0.merges.len(), 0);
     }
 
     #[test]
-    fn tiles_before_the_window_are_not_read() {
-        let (mut planner, spans) = plan(4, 1, &[(1000, 1)]);
-        planner.plan(&spans, 105);
-        assert_eq!((planner.items[0].first_key, planner.items[0].end_key), (896, 1001));
+    fn blocks_before_the_window_are_not_read() {
+        let item = plan(4, CacheGroup::Window(80), 1, &[(1000, 1)]).0.items[0];
+        assert_eq!((item.first_key, item.end_key, item.block_table), (912, 1001, -57));
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn every_query_meets_each_of_its_keys_once_within_the_grid(
-            group in prop::sample::select(vec![1, 3, 4, 7, 8, 71]),
+        fn every_query_meets_each_of_its_keys_once_within_the_grid_and_its_block_table(
+            gqa_ratio in prop::sample::select(vec![1, 3, 4, 7, 8, 71]),
+            group in prop_oneof![Just(CacheGroup::Full), (1..3000_usize).prop_map(CacheGroup::Window)],
             wave in 1..400_usize,
             sequences in prop::collection::vec(
                 (prop_oneof![0..200_usize, 0..50_000_usize], prop_oneof![Just(1), 1..60_usize]), 1..12),
         ) {
-            let (planner, spans) = plan(group, wave, &sequences);
+            let (planner, spans) = plan(gqa_ratio, group, wave, &sequences);
             let tokens = spans.last().unwrap().rows.end;
             prop_assert!(planner.items.len() <= planner.max_items(tokens, spans.len()));
             prop_assert!(planner.merges.len() <= planner.max_merges(tokens, spans.len()));
 
             let mut items = planner.items.clone();
             items.sort_by_key(|item| item.first_key);
-            let mut seen = vec![0; tokens * group];
+            let mut keys_met = vec![None; tokens * gqa_ratio];
             for item in items {
                 let merge = planner.merges.iter().find(|merge| merge.first_query == item.first_query);
                 match merge {
@@ -204,15 +222,26 @@ mod tests {
                         prop_assert!((item.partial as usize) < planner.max_partials());
                     }
                 }
-                for seen in &mut seen[item.first_query as usize..][..item.num_queries as usize] {
-                    prop_assert_eq!(*seen, item.first_key);
-                    *seen = item.end_key;
+                let row = item.first_query as usize / gqa_ratio;
+                let index = spans.iter().position(|span| span.rows.contains(&row)).unwrap();
+                let first_block = group.first_block(spans[index].cached);
+                prop_assert_eq!(item.block_table + first_block as i32, (index * TABLE_STRIDE) as i32);
+                prop_assert!(item.first_key as usize >= first_block * BLOCK_SIZE);
+                prop_assert_eq!(item.first_key as usize % BLOCK_SIZE, 0);
+
+                for met in &mut keys_met[item.first_query as usize..][..item.num_queries as usize] {
+                    let met = met.get_or_insert(item.first_key..item.first_key);
+                    prop_assert_eq!(met.end, item.first_key);
+                    met.end = item.end_key;
                 }
             }
             for span in &spans {
-                for (query, &seen) in seen.iter().enumerate().take(span.rows.end * group).skip(span.rows.start * group) {
-                    let position = span.cached + query / group - span.rows.start;
-                    prop_assert!((position + 1..=span.cached + span.rows.len()).contains(&(seen as usize)));
+                for query in span.rows.start * gqa_ratio..span.rows.end * gqa_ratio {
+                    let met = keys_met[query].clone().unwrap();
+                    let end = span.cached + query / gqa_ratio - span.rows.start + 1;
+                    let start = group.window().map_or(0, |window| end.saturating_sub(window));
+                    prop_assert!(met.start as usize <= start);
+                    prop_assert!((end..=span.cached + span.rows.len()).contains(&(met.end as usize)));
                 }
             }
         }

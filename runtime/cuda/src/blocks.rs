@@ -7,15 +7,16 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, ensure};
 use inferrum_engine::BlockId;
-use inferrum_model::{Config, KvBlocks, KvFormat};
+use inferrum_model::{KvBlocks, KvFormat};
 
-use crate::driver::{DeviceMemory, Event, Pinned, Stream};
+use crate::driver::{Event, Pinned, Stream};
+use crate::kv_cache::KvCache;
 
-/// Of pinned memory, unless one block is larger.
+/// The pinned memory that copies pass through, unless one block is larger.
 const STAGING_BYTES: usize = 4 << 20;
 
-/// It owns nothing of the GPU's, since freeing that waits for the GPU: whoever dropped it would hang
-/// with one that hangs.
+/// It owns nothing on the GPU. Freeing GPU memory waits for the GPU, so if that hung, so would
+/// whoever dropped this.
 pub struct CudaBlocks {
     copier: Weak<Mutex<Copier>>,
     block_bytes: usize,
@@ -47,24 +48,28 @@ impl KvBlocks for CudaBlocks {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Direction {
+    Upload,
+    Download,
+}
+
 pub(crate) struct Copier {
     stream: Stream,
     copied: Event,
     staging: Pinned,
-    cache: Arc<DeviceMemory>,
-    layers: usize,
+    cache: Arc<KvCache>,
     block_bytes: usize,
 }
 
 impl Copier {
-    pub fn new(stream: Stream, config: &Config, cache: Arc<DeviceMemory>) -> Result<Self> {
-        let block_bytes = config.kv_block_bytes();
+    pub fn new(stream: Stream, cache: Arc<KvCache>) -> Result<Self> {
+        let block_bytes = cache.shape.block_bytes();
         Ok(Self {
             copied: Event::new(stream.gpu())?,
             staging: Pinned::new(stream.gpu(), STAGING_BYTES.max(block_bytes))?,
             stream,
             cache,
-            layers: config.layers.len(),
             block_bytes,
         })
     }
@@ -74,21 +79,23 @@ impl Copier {
     }
 
     /// Copies each page of `blocks` between its place in `staging` and in the cache, and waits.
-    fn copy(&mut self, blocks: &[BlockId], is_upload: bool) -> Result<()> {
-        let Self { stream, copied, staging, cache, layers, block_bytes } = self;
-        let (page_bytes, num_blocks) = (*block_bytes / *layers, cache.len() / *block_bytes);
-        ensure!(blocks.iter().all(|&id| (id as usize) < num_blocks), "a block is not in the cache");
+    fn copy(&mut self, blocks: &[BlockId], direction: Direction) -> Result<()> {
+        let Self { stream, copied, staging, cache, .. } = self;
+        let cache = &**cache;
+        ensure!(
+            blocks.iter().all(|&id| (id as usize) < cache.num_blocks),
+            "a block is not in the cache"
+        );
         stream.gpu().bind()?;
-        let pages = blocks.iter().flat_map(|&block| {
-            (0..*layers).map(move |layer| (layer * num_blocks + block as usize) * page_bytes)
+        let offsets = blocks.iter().flat_map(|&block| {
+            (0..cache.shape.regions).map(move |region| cache.page_offset(region, block as usize))
         });
-        let mut pages = pages.zip(staging.bytes().chunks_mut(page_bytes));
+        let mut pages = offsets.zip(staging.bytes().chunks_mut(cache.shape.page_bytes));
         // SAFETY: `staging` is borrowed until the wait below, which also follows an error.
         let started = pages.try_for_each(|(offset, page)| unsafe {
-            if is_upload {
-                stream.upload(page, cache, offset)
-            } else {
-                stream.download(cache, offset, page)
+            match direction {
+                Direction::Upload => stream.upload(page, &cache.memory, offset),
+                Direction::Download => stream.download(&cache.memory, offset, page),
             }
         });
         let ended = stream.record(copied).and_then(|()| copied.wait());
@@ -98,7 +105,7 @@ impl Copier {
     fn read(&mut self, blocks: &[BlockId], to: &mut [u8]) -> Result<()> {
         let count = self.blocks_at_once();
         for (blocks, to) in blocks.chunks(count).zip(to.chunks_mut(count * self.block_bytes)) {
-            self.copy(blocks, false)?;
+            self.copy(blocks, Direction::Download)?;
             to.copy_from_slice(&self.staging.bytes()[..to.len()]);
         }
         Ok(())
@@ -108,7 +115,7 @@ impl Copier {
         let count = self.blocks_at_once();
         for (blocks, from) in blocks.chunks(count).zip(from.chunks(count * self.block_bytes)) {
             self.staging.bytes()[..from.len()].copy_from_slice(from);
-            self.copy(blocks, true)?;
+            self.copy(blocks, Direction::Upload)?;
         }
         Ok(())
     }

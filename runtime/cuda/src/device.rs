@@ -6,14 +6,17 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use inferrum_engine::{MAX_STEPS_IN_FLIGHT, Sample, Step, buckets};
-use inferrum_model::{Company, Config, Decoder, Device, Rank, StepReport, Weights};
+use inferrum_model::{Collectives, Decoder, Device, ModelPlan, Rank, StepReport};
 
+use crate::abi::Sampled;
 use crate::blocks::{Copier, CudaBlocks};
+use crate::capacity::Capacity;
 use crate::driver::launch::{self, Launch};
-use crate::driver::{Comm, DeviceMemory, Event, Gpu, Graph, Pinned, Stream};
+use crate::driver::{Comm, Event, Gpu, Graph, Pinned, Stream};
 use crate::kernels::CudaKernels;
-use crate::loader::{Cuda, CudaLoader, PIECE_BYTES};
-use crate::packet::{Capacity, Sampled};
+use crate::loader::{CudaLoader, PIECE_BYTES};
+use crate::operations::Cuda;
+use crate::packet::Encoder;
 use crate::program::Program;
 use crate::sizing::{self, KvSize, Memory};
 
@@ -21,7 +24,7 @@ use crate::sizing::{self, KvSize, Memory};
 pub struct Options {
     pub max_num_batched_tokens: usize,
     pub max_num_seqs: usize,
-    /// Of one sequence, in tokens.
+    /// The tokens of the longest sequence.
     pub max_len: usize,
     pub kv_size: KvSize,
     /// Launch kernels one by one.
@@ -36,14 +39,14 @@ impl Options {
             tokens: self.max_num_batched_tokens,
             sequences: self.max_num_seqs,
             length: self.max_len,
-            ranks: rank.count,
+            rank,
         }
     }
 }
 
 /// What a step needs of the host while it is outstanding. The device has only one of each buffer,
 /// since its stream takes the steps in turn.
-struct Flight {
+struct InFlight {
     packet: Pinned,
     results: Pinned,
     started: Event,
@@ -58,8 +61,8 @@ pub struct CudaDevice {
     graphs: Vec<Graph>,
     pub(crate) kernels: CudaKernels,
     pub(crate) decoder: Decoder<Cuda>,
-    outstanding: VecDeque<Flight>,
-    spare: Vec<Flight>,
+    outstanding: VecDeque<InFlight>,
+    spare: Vec<InFlight>,
     /// Made with the cache, since nothing may be allocated once collectives run.
     copier: Option<Arc<Mutex<Copier>>>,
 }
@@ -68,50 +71,51 @@ impl CudaDevice {
     /// Does all that allocates memory or loads a kernel, and takes part in no collective.
     pub(crate) fn load(
         gpu: &Gpu,
-        config: &Config,
-        weights: &Weights,
+        plan: &ModelPlan,
         options: &Options,
         rank: Rank,
         comm: Option<Comm>,
         program: impl FnOnce(&Arc<Stream>) -> Result<Arc<Program>>,
     ) -> Result<Self> {
         gpu.bind()?;
-        let (total, free_at_start) = (gpu.info().memory_bytes, gpu.free_bytes()?);
-        sizing::check_weights_fit(weights.bytes_of(rank), free_at_start, total)?;
+        let total = gpu.info().memory_bytes;
+        let free_at_start = gpu.free_bytes()?;
+        let weight_bytes = plan.weight_bytes(rank);
+        sizing::check_weights_fit(weight_bytes, free_at_start, total)?;
 
-        let (stream, capacity) = (Arc::new(Stream::new(gpu)?), options.capacity(rank));
-        let decoder = Decoder::load(
-            &mut CudaLoader::new(&stream, capacity, PIECE_BYTES)?,
-            config,
-            weights,
-            rank,
-        )?;
+        let stream = Arc::new(Stream::new(gpu)?);
+        let capacity = options.capacity(rank);
+        let decoder =
+            Decoder::load(&mut CudaLoader::new(&stream, capacity, PIECE_BYTES)?, plan, rank)?;
         let program = program(&stream)?;
-        let wave = program.wave(config);
-        let mut kernels = CudaKernels::new(&stream, program, config, rank, capacity, wave)?;
+        let cache = program.specs.cache.clone();
+        let encoder =
+            Encoder::new(&program.specs, capacity, program.tuning, |spec| program.wave(spec))?;
+        let mut kernels = CudaKernels::new(&stream, program, encoder)?;
         kernels.comm = comm;
         let mut device = Self {
             buckets: buckets(options.max_num_batched_tokens),
             graphs: Vec::new(),
             spare: (0..MAX_STEPS_IN_FLIGHT)
-                .map(|_| Flight::new(&kernels))
+                .map(|_| InFlight::new(&kernels))
                 .collect::<Result<_>>()?,
             outstanding: VecDeque::new(),
             copier: None,
             kernels,
             decoder,
         };
-        device.rehearse(Company::Apart)?;
+        device.warm_up(Collectives::Skip)?;
 
         let graphs = if options.enforce_eager { 0 } else { device.buckets.len() };
-        let (free, reserve) =
-            (gpu.free_bytes()?, sizing::reserve(graphs, config.layers.len(), rank.count));
+        let free = gpu.free_bytes()?;
+        let reserve = sizing::reserve(graphs, plan.layers.len(), rank.count);
         // Another process may have freed memory meanwhile, so the difference can be too low.
-        let model = free_at_start.saturating_sub(free).max(weights.bytes_of(rank));
+        let model = free_at_start.saturating_sub(free).max(weight_bytes);
         let memory = Memory { total, free, model, reserve };
-        let blocks = sizing::num_blocks(options.kv_size, memory, config.kv_block_bytes())?;
-        device.kernels.allocate_cache(blocks)?;
-        device.copier = Some(Arc::new(device.kernels.copier()?.into()));
+        let blocks = sizing::num_blocks(options.kv_size, memory, cache.block_bytes())?;
+        device.kernels.allocate_cache(&cache, blocks)?;
+        let copier = Copier::new(Stream::new(gpu)?, Arc::clone(device.kernels.cache()?))?;
+        device.copier = Some(Arc::new(copier.into()));
         Ok(device)
     }
 
@@ -124,7 +128,7 @@ impl CudaDevice {
     }
 
     pub fn kv_bytes(&self) -> usize {
-        self.kernels.cache.as_deref().map_or(0, DeviceMemory::len)
+        self.kernels.cache().map_or(0, |cache| cache.memory.len())
     }
 
     pub fn num_graphs(&self) -> usize {
@@ -132,16 +136,16 @@ impl CudaDevice {
     }
 
     fn idle_step(&self) -> Step {
-        Step { group_tokens: vec![0; self.kernels.rank.count], ..Step::default() }
+        Step { group_tokens: vec![0; self.kernels.rank().count], ..Step::default() }
     }
 
     /// Runs each bucket on padding alone, so that cuBLAS and NCCL have chosen and loaded all their
     /// kernels before anything is captured.
-    pub(crate) fn rehearse(&mut self, company: Company) -> Result<()> {
+    pub(crate) fn warm_up(&mut self, collectives: Collectives) -> Result<()> {
         let idle = self.idle_step();
         for &bucket in &self.buckets {
             self.kernels.set_step(&idle, bucket, &mut self.spare[0].packet)?;
-            self.decoder.rehearse(&mut self.kernels, company)?;
+            self.decoder.warm_up(&mut self.kernels, collectives)?;
         }
         self.kernels.stream.synchronize()
     }
@@ -150,7 +154,7 @@ impl CudaDevice {
         self.kernels.stream.gpu().bind()?;
         let stream = Arc::clone(&self.kernels.stream);
         for &bucket in &self.buckets {
-            self.kernels.layout = self.kernels.encoder.layout(bucket);
+            self.kernels.encoder.set_bucket(bucket);
             let graph = stream.capture(|| self.decoder.forward(&mut self.kernels));
             self.graphs.push(graph.with_context(|| {
                 format!("the graph for {bucket} tokens (--enforce-eager does without graphs)")
@@ -173,8 +177,8 @@ impl CudaDevice {
     /// Makes `step` the one that the kernels work on, and returns its launches, not yet issued.
     pub(crate) fn launches_of(&mut self, step: &Step) -> Result<Vec<Launch>> {
         let bucket = self.buckets[self.bucket_index(step)?];
-        let flight = self.spare.first_mut().context("too many steps are outstanding")?;
-        self.kernels.set_step(step, bucket, &mut flight.packet)?;
+        let in_flight = self.spare.first_mut().context("too many steps are outstanding")?;
+        self.kernels.set_step(step, bucket, &mut in_flight.packet)?;
         launch::record(|| self.decoder.forward(&mut self.kernels))
     }
 
@@ -191,43 +195,43 @@ impl CudaDevice {
         stream.gpu().bind()?;
         let bucket = self.buckets[index];
         let graph = self.graphs.get(index);
-        let mut flight = self.spare.pop().context("too many steps are outstanding")?;
-        flight.logit_rows = step.logit_rows.len();
-        flight.report.graph_bucket = graph.map(|_| bucket);
-        flight.report.padding_tokens = bucket - step.num_tokens();
+        let mut in_flight = self.spare.pop().context("too many steps are outstanding")?;
+        in_flight.logit_rows = step.logit_rows.len();
+        in_flight.report.graph_bucket = graph.map(|_| bucket);
+        in_flight.report.padding_tokens = bucket - step.num_tokens();
 
-        let len = self.kernels.encode(step, bucket, &mut flight.packet)?;
-        stream.record(&flight.started)?;
-        // SAFETY: a flight's buffers are next touched after the wait for `ended`.
-        unsafe { self.kernels.upload(&mut flight.packet, len) }?;
+        let len = self.kernels.encode(step, bucket, &mut in_flight.packet)?;
+        stream.record(&in_flight.started)?;
+        // SAFETY: its buffers are next touched after the wait for `ended`.
+        unsafe { self.kernels.upload(&mut in_flight.packet, len) }?;
         match graph {
             // SAFETY: the graph refers to `kernels` and `decoder`, whose memory is never replaced.
             Some(graph) => unsafe { stream.replay(graph) }?,
             None => self.decoder.forward(&mut self.kernels)?,
         }
-        if flight.logit_rows > 0 {
-            let len = flight.result_bytes();
+        if in_flight.logit_rows > 0 {
+            let len = in_flight.result_bytes();
             // SAFETY: as for the upload.
             unsafe {
-                stream.download(&self.kernels.results, 0, &mut flight.results.bytes()[..len])
+                stream.download(&self.kernels.results, 0, &mut in_flight.results.bytes()[..len])
             }?;
         }
-        stream.record(&flight.ended)?;
-        self.outstanding.push_back(flight);
+        stream.record(&in_flight.ended)?;
+        self.outstanding.push_back(in_flight);
         Ok(())
     }
 }
 
 impl Drop for CudaDevice {
     fn drop(&mut self) {
-        // Steps that are outstanding still copy from and to their flights.
+        // Steps that are outstanding still copy from and to their pinned buffers.
         if self.kernels.stream.gpu().bind().is_ok() {
             _ = self.kernels.stream.synchronize();
         }
     }
 }
 
-impl Flight {
+impl InFlight {
     fn new(kernels: &CudaKernels) -> Result<Self> {
         let gpu = kernels.stream.gpu();
         Ok(Self {
@@ -252,15 +256,17 @@ impl Device for CudaDevice {
 
     fn wait(&mut self, samples: &mut Vec<Option<Sample>>) -> Result<StepReport> {
         self.kernels.stream.gpu().bind()?;
-        let mut flight = self.outstanding.pop_front().context("no step is outstanding")?;
-        flight.ended.wait()?;
-        let report =
-            StepReport { device_time: flight.ended.since(&flight.started)?, ..flight.report };
-        let len = flight.result_bytes();
-        let results: &[Sampled] = bytemuck::cast_slice(&flight.results.bytes()[..len]);
+        let mut in_flight = self.outstanding.pop_front().context("no step is outstanding")?;
+        in_flight.ended.wait()?;
+        let report = StepReport {
+            device_time: in_flight.ended.since(&in_flight.started)?,
+            ..in_flight.report
+        };
+        let len = in_flight.result_bytes();
+        let results: &[Sampled] = bytemuck::cast_slice(&in_flight.results.bytes()[..len]);
         samples.clear();
         samples.extend(results.iter().map(Sampled::decode));
-        self.spare.push(flight);
+        self.spare.push(in_flight);
         Ok(report)
     }
 }

@@ -1,113 +1,99 @@
 //! The decoder's operations, as launches on one stream.
 //!
-//! Every launch is safe for the same reasons. The program was compiled for the model whose buffers
+//! Every launch is safe for the same reasons. Its kernel was compiled for the spec whose buffers
 //! the decoder passes; those and the ones here have room for the capacity, which no layout exceeds;
 //! and the encoder has checked the indices in the packet.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use inferrum_engine::Step;
-use inferrum_model::{Config, Heads, Kernels, Rank, Rows};
+use inferrum_model::{Delta, Kernels, MlpSpec, MoeSpec, Rank, Rows};
 
-use crate::blocks::Copier;
-use crate::driver::{Address, Blas, Comm, DeviceMemory, Pinned, Product, Stream};
-use crate::experts::{Launcher, Mixer, Share};
-use crate::loader::{Buffer, Cuda, Experts, Matrix, address_of};
-use crate::packet::{Capacity, Encoder, Layout, Sampled, Work};
-use crate::program::{Program, ROW, VECTOR, padded, partial_bytes};
+use crate::abi::Sampled;
+use crate::driver::{Address, Blas, Comm, DeviceMemory, Matmul, Pinned, Stream, float_argument};
+use crate::expert_shard::ExpertShard;
+use crate::fused_moe::{FusedMoe, Launcher};
+use crate::geometry::{ROW, VECTOR, padded, rope_lanes_per_head};
+use crate::kv_cache::KvCache;
+use crate::operations::{Attention, Buffer, Cuda, Matrix, Moe, Norm, Vector, address_of};
+use crate::packet::{Encoder, Layout, WorkList};
+use crate::program::{BySpec, Program};
+use crate::specs::CacheShape;
 
 pub(crate) struct CudaKernels {
     pub stream: Arc<Stream>,
-    /// Of the step that the operations work on.
-    pub layout: Layout,
+    /// It has the layout of the step that the operations work on.
     pub encoder: Encoder,
-    /// Absent until the memory that is left for it is known.
-    pub cache: Option<Arc<DeviceMemory>>,
     /// The token last sampled for each slot.
     pub last_samples: DeviceMemory,
     /// One `Sampled` for each logit row.
     pub results: DeviceMemory,
     /// Absent for a rank that is alone.
     pub comm: Option<Comm>,
-    pub rank: Rank,
-    pub mixer: Option<Mixer>,
+    pub fused_moes: BySpec<MoeSpec, FusedMoe>,
     pub program: Arc<Program>,
     pub blas: Blas,
-    config: Config,
+    /// Absent until the memory that is left for it is known.
+    cache: Option<Arc<KvCache>>,
     packet: DeviceMemory,
-    frequencies: DeviceMemory,
-    /// Each token's cosines and sines, which all layers share.
-    rotations: DeviceMemory,
     partials: DeviceMemory,
-    edited_logits: DeviceMemory,
+    processed_logits: DeviceMemory,
 }
 
 impl CudaKernels {
-    pub fn new(
-        stream: &Arc<Stream>,
-        program: Arc<Program>,
-        config: &Config,
-        rank: Rank,
-        capacity: Capacity,
-        wave: usize,
-    ) -> Result<Self> {
-        let allocate = |len| {
-            DeviceMemory::new(stream.gpu(), len, "steps (--max-num-batched-tokens, --max-num-seqs)")
+    pub fn new(stream: &Arc<Stream>, program: Arc<Program>, encoder: Encoder) -> Result<Self> {
+        let gpu = stream.gpu();
+        let allocate =
+            |len| DeviceMemory::new(gpu, len, "steps (--max-num-batched-tokens, --max-num-seqs)");
+        let capacity = encoder.capacity();
+        let fused_moe = |&spec: &MoeSpec| {
+            let shard = ExpertShard { spec, rank: capacity.rank, tuning: program.tuning };
+            FusedMoe::new(gpu, shard, capacity.tokens)
         };
-        let tuning = program.tuning;
-        let encoder = Encoder::new(config, rank, capacity, wave, tuning);
-        let partials = encoder.max_partials() * config.num_kv_heads * tuning.tile_queries;
-        let mixer = |mixture| {
-            Mixer::new(stream.gpu(), config, Share { mixture, rank, tuning }, capacity.tokens)
-        };
-        let (logit_rows, f32_bytes) = (capacity.spans_in(capacity.tokens), size_of::<f32>());
+        let logit_rows = capacity.spans_in(capacity.tokens);
+        let logit_row_bytes = padded(program.specs.vocab_size) * size_of::<f32>();
         let kernels = Self {
             stream: Arc::clone(stream),
-            layout: encoder.layout(1),
-            cache: None,
             last_samples: allocate(capacity.sequences * size_of::<u32>())?,
             results: allocate(logit_rows * size_of::<Sampled>())?,
             comm: None,
-            rank,
-            mixer: config.mixture.map(mixer).transpose()?,
-            config: config.clone(),
+            fused_moes: BySpec::new(&program.specs.moes, fused_moe)?,
             program,
             blas: Blas::new(stream)?,
+            cache: None,
             packet: allocate(encoder.max_bytes())?,
-            frequencies: allocate(config.head_dim / 2 * f32_bytes)?,
-            rotations: allocate(capacity.tokens * config.head_dim * f32_bytes)?,
-            partials: allocate(partials * partial_bytes(config))?,
-            edited_logits: allocate(logit_rows * padded(config.vocab_size) * f32_bytes)?,
+            partials: allocate(encoder.max_partial_bytes())?,
+            processed_logits: allocate(logit_rows * logit_row_bytes)?,
             encoder,
         };
         for memory in [&kernels.last_samples, &kernels.results] {
             stream.fill(memory, 0..memory.len(), 0)?;
         }
-        stream.write(&config.rope.frequencies(config.head_dim), &kernels.frequencies)?;
         Ok(kernels)
     }
 
-    pub fn allocate_cache(&mut self, num_blocks: usize) -> Result<()> {
-        let len = num_blocks * self.config.kv_block_bytes();
-        self.cache = Some(Arc::new(DeviceMemory::new(self.stream.gpu(), len, "the KV cache")?));
+    pub fn rank(&self) -> Rank {
+        self.encoder.capacity().rank
+    }
+
+    pub fn allocate_cache(&mut self, shape: &CacheShape, num_blocks: usize) -> Result<()> {
+        let cache = KvCache::new(self.stream.gpu(), shape, num_blocks)?;
+        self.cache = Some(Arc::new(cache));
         Ok(())
     }
 
-    pub fn copier(&self) -> Result<Copier> {
-        let cache = self.cache.clone().context("there is no cache")?;
-        Copier::new(Stream::new(self.stream.gpu())?, &self.config, cache)
+    pub fn cache(&self) -> Result<&Arc<KvCache>> {
+        self.cache.as_ref().context("there is no cache")
     }
 
     pub fn num_blocks(&self) -> usize {
-        self.cache.as_ref().map_or(0, |cache| cache.len() / self.config.kv_block_bytes())
+        self.cache.as_ref().map_or(0, |cache| cache.num_blocks)
     }
 
     /// Writes `step`, padded to `bucket` tokens, into `staging`, and returns its size.
     pub fn encode(&mut self, step: &Step, bucket: usize, staging: &mut Pinned) -> Result<usize> {
-        self.layout = self.encoder.layout(bucket);
-        self.encoder.encode(step, &self.layout, self.num_blocks(), staging.bytes())
+        self.encoder.encode(step, bucket, self.num_blocks(), staging.bytes())
     }
 
     /// Makes the step that was encoded last the one that the operations work on.
@@ -127,28 +113,24 @@ impl CudaKernels {
         self.stream.synchronize()
     }
 
+    fn layout(&self) -> &Layout {
+        self.encoder.layout()
+    }
+
     fn in_packet(&self, offset: usize) -> Address {
         self.packet.address() + offset as Address
     }
 
-    /// Where a layer's first `blocks` lie in the cache, in bytes.
-    pub fn pages(&self, layer: usize, blocks: usize) -> Range<usize> {
-        let page_bytes = self.config.kv_block_bytes() / self.config.layers.len();
-        let start = layer * self.num_blocks() * page_bytes;
-        start..start + blocks * page_bytes
-    }
-
     /// Null while there is no cache: a step can then hold only padding, which uses none.
-    fn layer_cache(&self, layer: usize) -> Address {
-        let offset = self.pages(layer, 0).start;
-        self.cache.as_ref().map_or(0, |cache| cache.address() + offset as Address)
+    fn cache_of(&self, attention: &Attention) -> Address {
+        self.cache.as_ref().map_or(0, |cache| cache.address_of(attention.pages))
     }
 
     fn rows(&self, buffer: &Buffer) -> usize {
         match buffer.rows {
-            Rows::Tokens => self.layout.tokens.count,
-            Rows::Logits => self.layout.logit_rows.count,
-            Rows::Group => self.rank.count * self.layout.tokens.count,
+            Rows::Tokens => self.layout().tokens.count,
+            Rows::Logits => self.layout().logit_rows.count,
+            Rows::AllRanks => self.rank().count * self.layout().tokens.count,
         }
     }
 
@@ -156,54 +138,73 @@ impl CudaKernels {
         self.comm.as_ref().context("a rank that is alone has no collectives")
     }
 
-    fn mixer(&self) -> Result<(&Mixer, Launcher<'_>)> {
-        let (mixer, program) = self
-            .mixer
-            .as_ref()
-            .zip(self.program.experts.as_ref())
-            .context("the model has no experts")?;
-        let (bucket, group) = (self.layout.tokens.count, self.in_packet(self.layout.group.offset));
-        Ok((mixer, Launcher { stream: &self.stream, program, bucket, group }))
+    fn moe_launcher(&self, spec: &MoeSpec) -> Result<Launcher<'_>> {
+        Ok(Launcher {
+            stream: &self.stream,
+            kernels: self.program.moes.get(spec)?,
+            bucket: self.layout().tokens.count,
+            batch: self.in_packet(self.encoder.moe_batch(spec)?),
+        })
     }
 }
 
 impl Kernels<Cuda> for CudaKernels {
-    fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
+    fn embed(&mut self, table: &Matrix, scale: f32, out: &mut Buffer) -> Result<()> {
         let arguments = [
-            self.in_packet(self.layout.tokens.offset),
+            self.in_packet(self.layout().tokens.offset),
             self.last_samples.address(),
             table.memory.address(),
-            self.frequencies.address(),
+            float_argument(scale),
             out.memory.address(),
-            self.rotations.address(),
         ];
         // SAFETY: see the module.
         unsafe { self.program.embed.launch(&self.stream, (self.rows(out), 1), arguments) }
     }
 
-    fn add_rms_norm(
-        &mut self,
-        residual: &mut Buffer,
-        delta: Option<&Buffer>,
-        bias: Option<&DeviceMemory>,
-        weight: &DeviceMemory,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        let delta = delta.map_or(0, |delta| delta.memory.address());
+    fn rotations(&mut self, frequencies: &Vector, out: &mut Buffer) -> Result<()> {
+        let pairs = frequencies.len() / size_of::<f32>();
+        assert!(out.width == 2 * pairs && pairs <= ROW.threads);
         let arguments = [
-            residual.memory.address(),
-            delta,
-            address_of(bias),
-            weight.address(),
+            self.in_packet(self.layout().tokens.offset),
+            frequencies.address(),
+            pairs as u64,
             out.memory.address(),
         ];
         // SAFETY: see the module.
-        unsafe { self.program.add_rms_norm.launch(&self.stream, (self.rows(out), 1), arguments) }
+        unsafe { self.program.rotations.launch(&self.stream, (self.rows(out), 1), arguments) }
+    }
+
+    fn add_rms_norm(
+        &mut self,
+        residual: &mut Buffer,
+        delta: Option<Delta<'_, Cuda>>,
+        norm: &Norm,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let delta = delta.as_ref();
+        let arguments = [
+            residual.memory.address(),
+            delta.map_or(0, |delta| delta.values.memory.address()),
+            address_of(delta.and_then(|delta| delta.bias)),
+            float_argument(delta.map_or(1.0, |delta| delta.scale)),
+            norm.weight.address(),
+            out.memory.address(),
+        ];
+        let kernel = &self.program.norms.get(&norm.spec)?.add_rms_norm;
+        // SAFETY: see the module.
+        unsafe { kernel.launch(&self.stream, (self.rows(out), 1), arguments) }
+    }
+
+    fn rms_norm(&mut self, norm: &Norm, rows: &mut Buffer) -> Result<()> {
+        let arguments = [norm.weight.address(), rows.memory.address()];
+        let kernel = &self.program.norms.get(&norm.spec)?.rms_norm;
+        // SAFETY: see the module.
+        unsafe { kernel.launch(&self.stream, (self.rows(rows), 1), arguments) }
     }
 
     fn matmul(&mut self, input: &Buffer, weights: &Matrix, out: &mut Buffer) -> Result<()> {
         assert_eq!((input.width, out.width), (weights.inputs, weights.outputs));
-        self.blas.multiply(&Product {
+        self.blas.multiply(&Matmul {
             input: &input.memory,
             weights: &weights.memory,
             out: &out.memory,
@@ -216,57 +217,59 @@ impl Kernels<Cuda> for CudaKernels {
 
     fn rope_and_store(
         &mut self,
-        layer: usize,
-        heads: &Heads<DeviceMemory>,
+        attention: &Attention,
+        rotations: Option<&Buffer>,
         qkv: &mut Buffer,
     ) -> Result<()> {
-        let grid = (self.rows(qkv), qkv.width.div_ceil(ROW.threads * 2 * VECTOR));
-        let rows = self.in_packet(self.layout.tokens.offset);
+        let Attention { spec, pages, .. } = attention;
+        assert_eq!(rotations.map_or(0, |rotations| rotations.width), spec.rotary_dim);
+        let threads = (spec.heads.query + 2 * spec.heads.kv) * rope_lanes_per_head(spec.heads);
+        let grid = (self.rows(qkv), threads.div_ceil(ROW.threads));
         let arguments = [
-            rows,
-            self.rotations.address(),
-            address_of(&heads.bias),
-            address_of(&heads.norms),
+            self.in_packet(self.layout().tokens.offset),
+            self.in_packet(self.layout().kv_slots[pages.group].offset),
+            rotations.map_or(0, |rotations| rotations.memory.address()),
+            address_of(&attention.qkv_bias),
+            address_of(&attention.qk_norm),
             qkv.memory.address(),
-            self.layer_cache(layer),
+            self.cache_of(attention),
         ];
+        let kernel = &self.program.attention.get(spec)?.rope_and_store;
         // SAFETY: see the module.
-        unsafe { self.program.rope_and_store.launch(&self.stream, grid, arguments) }
+        unsafe { kernel.launch(&self.stream, grid, arguments) }
     }
 
-    fn attention(
-        &mut self,
-        layer: usize,
-        heads: &Heads<DeviceMemory>,
-        qkv: &Buffer,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        let Layout { full, windowed, lists, .. } = self.layout;
-        let Work { items: work_items, merges } =
-            self.config.layers[layer].window.map_or(full, |_| windowed);
-        let (partials, out) = (self.partials.address(), out.memory.address());
-        let grid = |count: usize| (count * self.config.num_kv_heads, 1);
+    fn attention(&mut self, attention: &Attention, qkv: &Buffer, out: &mut Buffer) -> Result<()> {
+        let Attention { spec, pages, .. } = attention;
+        let kernels = self.program.attention.get(spec)?;
+        let (_, WorkList { items, merges }) = self.encoder.work_of(spec)?;
+        let grid = |count: usize| (count * spec.heads.kv, 1);
+        let sinks = address_of(&attention.sinks);
+        let partials = self.partials.address();
+        let out = out.memory.address();
         let arguments = [
-            self.in_packet(work_items.offset),
-            self.in_packet(lists),
+            self.in_packet(items.offset),
+            self.in_packet(self.layout().lists),
+            self.in_packet(self.layout().table_start(pages.group)),
             qkv.memory.address(),
-            self.layer_cache(layer),
-            address_of(&heads.sinks),
+            self.cache_of(attention),
+            sinks,
             partials,
             out,
         ];
         // SAFETY: see the module.
-        unsafe { self.program.attention.launch(&self.stream, grid(work_items.count), arguments) }?;
-        let arguments = [self.in_packet(merges.offset), partials, address_of(&heads.sinks), out];
+        unsafe { kernels.attention.launch(&self.stream, grid(items.count), arguments) }?;
+        let arguments = [self.in_packet(merges.offset), partials, sinks, out];
         // SAFETY: see the module.
-        unsafe { self.program.merge_attention.launch(&self.stream, grid(merges.count), arguments) }
+        unsafe { kernels.merge_attention.launch(&self.stream, grid(merges.count), arguments) }
     }
 
-    fn swiglu(&mut self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
+    fn activate(&mut self, spec: MlpSpec, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         let grid = (self.rows(out), out.width.div_ceil(ROW.threads * VECTOR));
         let arguments = [gate_up.memory.address(), out.memory.address()];
+        let kernel = self.program.activations.get(&spec)?;
         // SAFETY: see the module.
-        unsafe { self.program.swiglu.launch(&self.stream, grid, arguments) }
+        unsafe { kernel.launch(&self.stream, grid, arguments) }
     }
 
     fn all_gather(&mut self, input: &Buffer, out: &mut Buffer) -> Result<()> {
@@ -274,14 +277,15 @@ impl Kernels<Cuda> for CudaKernels {
         self.comm()?.all_gather(&self.stream, &input.memory, &out.memory, count)
     }
 
-    fn route(&mut self, logits: &Buffer, bias: Option<&DeviceMemory>) -> Result<()> {
-        let (mixer, launcher) = self.mixer()?;
-        mixer.route(&launcher, logits.memory.address(), address_of(bias))
+    fn route(&mut self, moe: &Moe, logits: &Buffer) -> Result<()> {
+        let launcher = self.moe_launcher(&moe.spec)?;
+        self.fused_moes.get(&moe.spec)?.route(&launcher, moe, logits.memory.address())
     }
 
-    fn experts(&mut self, input: &Buffer, experts: &Experts, out: &mut Buffer) -> Result<()> {
-        let (mixer, launcher) = self.mixer()?;
-        mixer.mix(&launcher, input.memory.address(), experts, out.memory.address())
+    fn experts(&mut self, moe: &Moe, input: &Buffer, out: &mut Buffer) -> Result<()> {
+        let launcher = self.moe_launcher(&moe.spec)?;
+        let fused_moe = self.fused_moes.get(&moe.spec)?;
+        fused_moe.run_experts(&launcher, moe, input.memory.address(), out.memory.address())
     }
 
     fn reduce_scatter(&mut self, input: &Buffer, out: &mut Buffer) -> Result<()> {
@@ -290,20 +294,19 @@ impl Kernels<Cuda> for CudaKernels {
     }
 
     fn gather_logit_rows(&mut self, input: &Buffer, out: &mut Buffer) -> Result<()> {
-        let rows = self.in_packet(self.layout.logit_rows.offset);
+        let rows = self.in_packet(self.layout().logit_rows.offset);
         let arguments = [rows, input.memory.address(), out.memory.address()];
+        let kernel = &self.program.gather_logit_rows;
         // SAFETY: see the module.
-        unsafe {
-            self.program.gather_logit_rows.launch(&self.stream, (self.rows(out), 1), arguments)
-        }
+        unsafe { kernel.launch(&self.stream, (self.rows(out), 1), arguments) }
     }
 
     fn sample(&mut self, logits: &Buffer) -> Result<()> {
         let arguments = [
-            self.in_packet(self.layout.logit_rows.offset),
-            self.in_packet(self.layout.lists),
+            self.in_packet(self.layout().logit_rows.offset),
+            self.in_packet(self.layout().lists),
             logits.memory.address(),
-            self.edited_logits.address(),
+            self.processed_logits.address(),
             self.last_samples.address(),
             self.results.address(),
         ];

@@ -7,27 +7,40 @@
 
 #![allow(unsafe_code)]
 
+mod abi;
 mod attention;
 pub mod benchmark;
 mod blocks;
+mod capacity;
 pub mod check;
+mod compile;
 mod device;
 mod driver;
-mod experts;
+mod expert_shard;
+mod fused_moe;
+mod geometry;
 mod kernels;
+mod kv_cache;
+mod load;
 mod loader;
+mod modules;
+mod nccl_probe;
+mod operations;
 mod packet;
 mod panics;
 mod program;
 mod program_cache;
 mod sizing;
 mod sources;
+mod specs;
 mod start;
 mod tuning;
 
 pub use blocks::CudaBlocks;
+pub use compile::KernelModule;
 pub use device::{CudaDevice, Options};
+pub use driver::nvrtc::Compiled;
 pub use driver::{Allocated, Gpu, GpuInfo, OpenError, ask_nccl, set_nccl_defaults};
-pub use program::{Compiled, compile};
 pub use sizing::KvSize;
 pub use sources::Variant;
+pub use specs::check_supported;

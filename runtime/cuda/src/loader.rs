@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use half::bf16;
-use inferrum_model::{Dtype, Expert, Loader, Rows, Storage, Tensor, in_parallel};
+use inferrum_model::{self as model, Dtype, LayerPages, Linear, Loader, Rows, Tensor, in_parallel};
 
-use crate::driver::{Address, DeviceMemory, Event, Pinned, Stream};
-use crate::packet::Capacity;
-use crate::program::padded;
+use crate::capacity::Capacity;
+use crate::driver::{DeviceMemory, Event, Pinned, Stream};
+use crate::geometry::padded;
+use crate::operations::{Attention, Buffer, Cuda, Matrix, Moe, Norm, Vector};
 
 /// For whole models. It must hold a row.
 pub(crate) const PIECE_BYTES: usize = 32 << 20;
@@ -20,47 +21,6 @@ const READERS: usize = 8;
 const MIN_READ_BYTES: usize = 1 << 20;
 /// As bf16 and as f32, all ones is NaN: a kernel that reads what nothing wrote cannot go unnoticed.
 pub(crate) const NAN_BYTE: u8 = 0xff;
-
-pub(crate) struct Cuda;
-
-impl Storage for Cuda {
-    type Matrix = Matrix;
-    /// In f32.
-    type Vector = DeviceMemory;
-    type Experts = Experts;
-    type Buffer = Buffer;
-}
-
-/// Null for a vector that the model does not have.
-pub(crate) fn address_of<'a>(vector: impl Into<Option<&'a DeviceMemory>>) -> Address {
-    vector.into().map_or(0, DeviceMemory::address)
-}
-
-/// A rank's experts, each one's rows below the last one's.
-pub(crate) struct Experts {
-    pub gate_up: Matrix,
-    pub down: Matrix,
-    pub gate_up_bias: Option<DeviceMemory>,
-    pub down_bias: Option<DeviceMemory>,
-}
-
-/// Row-major bf16.
-pub(crate) struct Matrix {
-    pub memory: DeviceMemory,
-    /// With the rows of zeros that pad it.
-    pub outputs: usize,
-    pub inputs: usize,
-}
-
-/// Row-major.
-pub(crate) struct Buffer {
-    pub memory: DeviceMemory,
-    pub rows: Rows,
-    /// With padding, which only logits can need.
-    pub width: usize,
-    /// Otherwise bf16.
-    pub is_f32: bool,
-}
 
 pub(crate) struct CudaLoader {
     stream: Arc<Stream>,
@@ -95,11 +55,39 @@ impl CudaLoader {
         Ok(())
     }
 
+    /// One matrix with the rows of all.
+    fn stack<'a>(&mut self, linears: impl IntoIterator<Item = &'a Linear>) -> Result<Matrix> {
+        let parts: Vec<_> = linears.into_iter().flat_map(|linear| &linear.parts).collect();
+        let inputs = parts.first().context("a matrix needs a tensor")?.columns;
+        let outputs = padded(parts.iter().map(|part| part.rows).sum());
+        let row_bytes = inputs * size_of::<bf16>();
+        let memory = DeviceMemory::new(self.stream.gpu(), outputs * row_bytes, "the weights")?;
+        let mut offset = 0;
+        for part in parts {
+            self.upload(part, &memory, offset)?;
+            offset += part.rows * row_bytes;
+        }
+        self.stream.fill(&memory, offset..memory.len(), 0)?;
+        Ok(Matrix { memory, outputs, inputs })
+    }
+
+    /// One vector with the values of all. It is absent if there are none.
+    fn concatenate<'a>(
+        &mut self,
+        vectors: impl IntoIterator<Item = &'a model::Vector>,
+    ) -> Result<Option<Vector>> {
+        let mut values = Vec::new();
+        for vector in vectors {
+            values.extend(vector.read()?);
+        }
+        (!values.is_empty()).then(|| self.vector(values)).transpose()
+    }
+
     fn allocate(&self, rows: Rows, width: usize, is_f32: bool) -> Result<Buffer> {
         let count = match rows {
             Rows::Tokens => self.capacity.tokens,
             Rows::Logits => self.capacity.spans_in(self.capacity.tokens),
-            Rows::Group => self.capacity.ranks * self.capacity.tokens,
+            Rows::AllRanks => self.capacity.rank.count * self.capacity.tokens,
         };
         let len = count * width * if is_f32 { size_of::<f32>() } else { size_of::<bf16>() };
         let purpose = "activations (--max-num-batched-tokens, --max-num-seqs)";
@@ -117,40 +105,40 @@ impl Drop for CudaLoader {
 }
 
 impl Loader<Cuda> for CudaLoader {
-    fn load_matrix(&mut self, parts: &[Tensor]) -> Result<Matrix> {
-        let inputs = parts.first().context("a matrix needs a tensor")?.columns;
-        let outputs = padded(parts.iter().map(|part| part.rows).sum());
-        let row_bytes = inputs * size_of::<bf16>();
-        let memory = DeviceMemory::new(self.stream.gpu(), outputs * row_bytes, "the weights")?;
-        let mut offset = 0;
-        for part in parts {
-            self.upload(part, &memory, offset)?;
-            offset += part.rows * row_bytes;
-        }
-        self.stream.fill(&memory, offset..memory.len(), 0)?;
-        Ok(Matrix { memory, outputs, inputs })
-    }
-
-    fn load_vector(&mut self, values: Vec<f32>) -> Result<DeviceMemory> {
+    fn vector(&mut self, values: Vec<f32>) -> Result<Vector> {
         let memory = DeviceMemory::new(self.stream.gpu(), size_of_val(&values[..]), "the weights")?;
         self.stream.write(&values, &memory)?;
         Ok(memory)
     }
 
-    fn load_experts(&mut self, experts: &[Expert]) -> Result<Experts> {
-        let gate_up: Vec<_> = experts.iter().flat_map(|expert| expert.gate_up.clone()).collect();
-        let down: Vec<_> = experts.iter().map(|expert| expert.down.clone()).collect();
-        let mut bias = |index: usize| {
-            let values = Tensor::read_all(
-                experts.iter().filter_map(|expert| Some(&expert.biases.as_ref()?[index])),
-            )?;
-            (!values.is_empty()).then(|| self.load_vector(values)).transpose()
-        };
-        Ok(Experts {
-            gate_up_bias: bias(0)?,
-            down_bias: bias(1)?,
-            gate_up: self.load_matrix(&gate_up)?,
-            down: self.load_matrix(&down)?,
+    fn linear(&mut self, linear: &Linear) -> Result<Matrix> {
+        self.stack([linear])
+    }
+
+    fn norm(&mut self, norm: &model::Norm) -> Result<Norm> {
+        Ok(Norm { spec: norm.spec, weight: self.vector(norm.weight.read()?)? })
+    }
+
+    fn attention(&mut self, attention: &model::Attention, pages: LayerPages) -> Result<Attention> {
+        Ok(Attention {
+            spec: attention.spec(),
+            pages,
+            qkv_bias: self.concatenate(&attention.qkv_bias)?,
+            qk_norm: self.concatenate(attention.qk_norm.iter().map(|norm| &norm.weights))?,
+            sinks: self.concatenate(&attention.sinks)?,
+        })
+    }
+
+    fn moe(&mut self, moe: &model::Moe) -> Result<Moe> {
+        let experts = moe.experts_on(self.capacity.rank);
+        Ok(Moe {
+            spec: moe.spec,
+            router_bias: self.concatenate(&moe.router_bias)?,
+            gate_up: self.stack(experts.iter().map(|expert| &expert.gate_up))?,
+            gate_up_bias: self
+                .concatenate(experts.iter().flat_map(|expert| &expert.gate_up_bias))?,
+            down: self.stack(experts.iter().map(|expert| &expert.down))?,
+            down_bias: self.concatenate(experts.iter().flat_map(|expert| &expert.down_bias))?,
         })
     }
 
@@ -158,7 +146,7 @@ impl Loader<Cuda> for CudaLoader {
         self.allocate(rows, width, false)
     }
 
-    fn logit_buffer(&mut self, rows: Rows, width: usize) -> Result<Buffer> {
+    fn f32_buffer(&mut self, rows: Rows, width: usize) -> Result<Buffer> {
         self.allocate(rows, padded(width), true)
     }
 }
@@ -171,7 +159,7 @@ fn read_in_parallel(tensor: &Tensor, first_row: usize, bytes: &mut [u8]) -> Resu
 }
 
 fn read_bf16(tensor: &Tensor, first_row: usize, bytes: &mut [u8]) -> Result<()> {
-    if tensor.dtype == Dtype::Bf16 {
+    if tensor.dtype() == Dtype::Bf16 {
         return tensor.read_rows(first_row, bytes);
     }
     let (narrow, _) = bytes.as_chunks_mut();

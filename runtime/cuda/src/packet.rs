@@ -1,262 +1,269 @@
-//! A step as the kernels read it, and their results as the host does.
+//! A step as the kernels read it.
 //!
 //! ```text
-//! | work items, merges | the same within the window | group | token rows | logit rows | lists |
+//! | work lists | KV slots | table starts | MoE batches | token rows | logit rows | lists |
 //! ```
 //!
-//! The lists are block tables, masks and adjustments. They are ragged, and only what a step uses of
-//! them is uploaded. The other parts are padded to lengths that depend only on the model and the
-//! bucket. The structs mirror those in kernels/.
+//! There is a work list for each kind of attention, and there are KV slots and a table start for
+//! each cache group. The lists are the groups' block tables, then the masks and the token entries.
+//! They are ragged, and only what a step uses of them is uploaded. The other parts are padded to
+//! lengths that depend only on the model and the bucket.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use inferrum_engine::{
-    BLOCK_SIZE, Input, Logprobs, MAX_STEP_ADJUSTMENTS, MAX_TOP_LOGPROBS, Sample, Step, mask_words,
+    BLOCK_SIZE, CacheGroup, GroupTables, Input, MAX_STEP_TOKEN_ENTRIES, MAX_TOP_LOGPROBS, Step,
+    mask_words,
 };
+use inferrum_model::{AttentionSpec, MoeSpec};
 
-use inferrum_model::{Config, Rank};
-
-use crate::attention::{Merge, NO_WINDOW, Planner, WorkItem};
-use crate::experts::{Group, Share};
+use crate::abi::{LogitRow, Merge, MoeBatch, NONE, TokenEntry, TokenRow, WorkItem};
+use crate::attention::Planner;
+use crate::capacity::{Capacity, max_table_len};
+use crate::expert_shard::ExpertShard;
+use crate::specs::Specs;
 use crate::tuning::Tuning;
 
-pub(crate) const NONE: u32 = u32::MAX;
 const WORD: usize = size_of::<u32>();
+/// That of the most aligned struct in kernels/.
+const PART_ALIGNMENT: usize = 16;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct TokenRow {
-    token: u32,
-    sample_slot: u32,
-    position: u32,
-    kv_slot: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct LogitRow {
-    row: u32,
-    slot: u32,
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    min_p: f32,
-    draw: f32,
-    top_logprobs: u32,
-    repetition_penalty: f32,
-    presence_penalty: f32,
-    frequency_penalty: f32,
-    follows_last_sample: u32,
-    adjustments: u32,
-    num_adjustments: u32,
-    mask: u32,
-    is_edited: u32,
-    target: u32,
-    /// The kernels align it to 16 bytes.
-    padding: [u32; 3],
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Adjustment {
-    token: u32,
-    bias: f32,
-    in_prompt: u32,
-    times_generated: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Sampled {
-    token: u32,
-    logprob: f32,
-    /// NONE if no logprobs were asked for.
-    num_top: u32,
-    top_tokens: [u32; MAX_TOP_LOGPROBS as usize],
-    top_logprobs: [f32; MAX_TOP_LOGPROBS as usize],
-}
-
-impl Sampled {
-    pub fn decode(&self) -> Option<Sample> {
-        let logprobs = (self.num_top != NONE).then(|| {
-            let top = self.top_tokens.into_iter().zip(self.top_logprobs);
-            Logprobs { chosen: self.logprob, top: top.take(self.num_top as usize).collect() }
-        });
-        (self.token != NONE).then_some(Sample { token: self.token, logprobs })
-    }
-}
-
-/// The largest step.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Capacity {
-    pub tokens: usize,
-    pub sequences: usize,
-    /// Of one sequence, in tokens.
-    pub length: usize,
-    /// That share the experts.
-    pub ranks: usize,
-}
-
-impl Capacity {
-    /// The most spans, and so the most logit rows, in a step of that many tokens.
-    pub fn spans_in(&self, tokens: usize) -> usize {
-        self.sequences.min(tokens)
-    }
-}
+/// What a step without spans has in each cache group.
+static NO_TABLES: GroupTables =
+    GroupTables { kv_slots: Vec::new(), blocks: Vec::new(), starts: Vec::new() };
 
 /// Where a packet has a part, in bytes, and how many entries.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Part {
     pub offset: usize,
     pub count: usize,
 }
 
-/// Of attention.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Work {
+pub(crate) struct WorkList {
     pub items: Part,
     pub merges: Part,
 }
 
-#[derive(Debug, Clone, Copy)]
+/// The parts of a bucket's packet.
+#[derive(Debug, Default)]
 pub(crate) struct Layout {
-    /// Empty for a dense model.
-    pub group: Part,
+    /// One for each planner.
+    work_lists: Vec<WorkList>,
+    /// One for each cache group.
+    pub kv_slots: Vec<Part>,
+    /// For each cache group, where its block tables start in the lists, in words.
+    table_starts: Part,
+    /// One for each MoE spec.
+    moe_batches: Part,
     pub tokens: Part,
     pub logit_rows: Part,
-    pub full: Work,
-    /// Empty for a model without a window.
-    pub windowed: Work,
     pub lists: usize,
 }
 
-pub(crate) struct Encoder {
-    capacity: Capacity,
-    vocab_size: usize,
-    window: Option<usize>,
-    share: Option<Share>,
-    planner: Planner,
-}
-
-impl Encoder {
-    /// `wave` is how many attention work items the GPU runs at once.
-    pub fn new(
-        config: &Config,
-        rank: Rank,
-        capacity: Capacity,
-        wave: usize,
-        tuning: Tuning,
-    ) -> Self {
-        Self {
-            capacity,
-            vocab_size: config.vocab_size,
-            window: config.window(),
-            share: config.mixture.map(|mixture| Share { mixture, rank, tuning }),
-            planner: Planner::new(config.num_heads / config.num_kv_heads, wave, &tuning),
-        }
+impl Layout {
+    pub fn table_start(&self, group: usize) -> usize {
+        self.table_starts.offset + group * WORD
     }
 
-    pub fn max_partials(&self) -> usize {
-        self.planner.max_partials()
-    }
-
-    /// The partial results of attention in a layer with that window, for each KV head.
-    pub fn num_partial_results(&mut self, step: &Step, window: Option<usize>) -> usize {
-        self.planner.plan(&step.spans, window.unwrap_or(NO_WINDOW));
-        self.planner.num_partial_results()
-    }
-
-    pub fn layout(&self, bucket: usize) -> Layout {
-        let spans = self.capacity.spans_in(bucket);
+    /// Becomes the layout for `bucket`, in the memory that it already has.
+    fn arrange(&mut self, bucket: usize, shape: &StepShape) {
+        let spans = shape.capacity.spans_in(bucket);
         let mut end = 0;
         let mut part = |count: usize, size: usize| {
             let offset = end;
-            end += count * size;
+            end += (count * size).next_multiple_of(PART_ALIGNMENT);
             Part { offset, count }
         };
-        let mut work = |copies: usize| Work {
-            items: part(copies * self.planner.max_items(bucket, spans), size_of::<WorkItem>()),
-            merges: part(copies * self.planner.max_merges(bucket, spans), size_of::<Merge>()),
-        };
-        Layout {
-            full: work(1),
-            windowed: work(self.window.iter().len()),
-            group: part(self.share.iter().len(), size_of::<Group>()),
-            tokens: part(bucket, size_of::<TokenRow>()),
-            logit_rows: part(spans, size_of::<LogitRow>()),
-            lists: end,
+        self.work_lists.clear();
+        self.work_lists.extend(shape.planners.iter().map(|planner| WorkList {
+            items: part(planner.max_items(bucket, spans), size_of::<WorkItem>()),
+            merges: part(planner.max_merges(bucket, spans), size_of::<Merge>()),
+        }));
+        self.kv_slots.clear();
+        self.kv_slots.extend(shape.groups.iter().map(|_| part(bucket, WORD)));
+        self.table_starts = part(shape.groups.len(), WORD);
+        self.moe_batches = part(shape.shards.len(), size_of::<MoeBatch>());
+        self.tokens = part(bucket, size_of::<TokenRow>());
+        self.logit_rows = part(spans, size_of::<LogitRow>());
+        self.lists = end;
+    }
+}
+
+/// What the steps of one model on one rank have in common.
+struct StepShape {
+    capacity: Capacity,
+    vocab_size: usize,
+    groups: Vec<CacheGroup>,
+    planners: Vec<Planner>,
+    shards: Vec<ExpertShard>,
+}
+
+pub(crate) struct Encoder {
+    shape: StepShape,
+    layout: Layout,
+}
+
+impl Encoder {
+    /// `wave` tells how many work items of a spec's attention the GPU runs at once.
+    pub fn new(
+        specs: &Specs,
+        capacity: Capacity,
+        tuning: Tuning,
+        wave: impl Fn(&AttentionSpec) -> Result<usize>,
+    ) -> Result<Self> {
+        let mut planners: Vec<Planner> = Vec::new();
+        for spec in &specs.attention {
+            if !planners.iter().any(|planner| planner.serves(spec)) {
+                planners.push(Planner::new(spec.heads, spec.cache().group, wave(spec)?, &tuning));
+            }
         }
+        let shard = |&spec| ExpertShard { spec, rank: capacity.rank, tuning };
+        let shape = StepShape {
+            capacity,
+            vocab_size: specs.vocab_size,
+            groups: specs.cache.groups.clone(),
+            planners,
+            shards: specs.moes.iter().map(shard).collect(),
+        };
+        let mut encoder = Self { shape, layout: Layout::default() };
+        encoder.set_bucket(1);
+        Ok(encoder)
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        self.shape.capacity
+    }
+
+    /// That of the bucket which was set or encoded last.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn set_bucket(&mut self, bucket: usize) {
+        self.layout.arrange(bucket, &self.shape);
+    }
+
+    /// The planner of a spec, which holds its work in the step that was encoded last, and where
+    /// the packet has that work.
+    pub fn work_of(&self, spec: &AttentionSpec) -> Result<(&Planner, WorkList)> {
+        let index = self.shape.planners.iter().position(|planner| planner.serves(spec));
+        let index = index.with_context(|| format!("the model has no {spec:?}"))?;
+        Ok((&self.shape.planners[index], self.layout.work_lists[index]))
+    }
+
+    /// Where the packet has the `MoeBatch` of a spec, in bytes.
+    pub fn moe_batch(&self, spec: &MoeSpec) -> Result<usize> {
+        let index = self.shape.shards.iter().position(|shard| shard.spec == *spec);
+        let index = index.with_context(|| format!("the model has no {spec:?}"))?;
+        Ok(self.layout.moe_batches.offset + index * size_of::<MoeBatch>())
+    }
+
+    /// The room that any layer's attention needs for its partial results.
+    pub fn max_partial_bytes(&self) -> usize {
+        self.shape.planners.iter().map(Planner::max_partial_bytes).max().unwrap_or(0)
     }
 
     /// The size of the largest packet.
     pub fn max_bytes(&self) -> usize {
-        let Capacity { tokens, length, .. } = self.capacity;
-        let of_span = length.div_ceil(BLOCK_SIZE) + mask_words(self.vocab_size);
-        let lists = self.capacity.spans_in(tokens) * of_span * WORD;
-        self.layout(tokens).lists + lists + MAX_STEP_ADJUSTMENTS * size_of::<Adjustment>()
+        let StepShape { capacity, vocab_size, groups, .. } = &self.shape;
+        let mut largest = Layout::default();
+        largest.arrange(capacity.tokens, &self.shape);
+        let table_len = |&group| max_table_len(group, capacity.length, capacity.tokens);
+        let words_of_span = groups.iter().map(table_len).sum::<usize>() + mask_words(*vocab_size);
+        let tables_and_masks = capacity.spans_in(capacity.tokens) * words_of_span * WORD;
+        largest.lists + tables_and_masks + MAX_STEP_TOKEN_ENTRIES * size_of::<TokenEntry>()
     }
 
-    /// Writes the step, padded to the layout, and returns its size. Kernels check no index, so
+    /// Writes the step, padded to the bucket, and returns its size. Kernels check no index, so
     /// whatever would take one out of its buffers or past `num_blocks` is refused here.
     pub fn encode(
         &mut self,
         step: &Step,
-        layout: &Layout,
+        bucket: usize,
         num_blocks: usize,
         packet: &mut [u8],
     ) -> Result<usize> {
-        self.validate(step, layout, num_blocks)?;
-        let masks = step.block_tables.len();
-        let adjustments = masks + step.masks.len();
-        let end =
-            layout.lists + adjustments * WORD + step.adjustments.len() * size_of::<Adjustment>();
-        ensure!(end <= packet.len(), "a step's lists do not fit its packet");
-
-        let rows = step.inputs.iter().zip(&step.positions).zip(&step.kv_slots);
-        let rows = rows.map(|((&input, &position), &kv_slot)| match input {
-            Input::Token(token) => TokenRow { token, sample_slot: NONE, position, kv_slot },
-            Input::LastSample(slot) => TokenRow { token: 0, sample_slot: slot, position, kv_slot },
-        });
-        let padding = TokenRow { token: 0, sample_slot: NONE, position: 0, kv_slot: NONE };
-        write(packet, layout.tokens, rows, padding);
-
-        let rows = step.logit_rows.iter().map(|row| self.logit_row(step, row, masks, adjustments));
-        write(packet, layout.logit_rows, rows, LogitRow { slot: NONE, ..LogitRow::zeroed() });
-
-        for (work, window) in [(layout.full, Some(NO_WINDOW)), (layout.windowed, self.window)] {
-            let Some(window) = window else { continue };
-            self.planner.plan(&step.spans, window);
-            write(packet, work.items, self.planner.items.iter().copied(), WorkItem::zeroed());
-            write(packet, work.merges, self.planner.merges.iter().copied(), Merge::zeroed());
-        }
+        self.set_bucket(bucket);
+        self.validate_rows(step)?;
+        self.validate_tables(step, num_blocks)?;
+        let lists = self.write_lists(step, packet)?;
+        self.write_work_lists(step, packet)?;
+        self.write_rows(step, &lists, packet);
 
         let alone = [step.num_tokens()];
         let tokens = if step.group_tokens.is_empty() { &alone[..] } else { &step.group_tokens };
-        let group = self.share.map(|share| share.group(layout.tokens.count, tokens));
-        write(packet, layout.group, group.into_iter(), Group::zeroed());
-
-        let lists: &mut [u32] = cast_slice_mut(&mut packet[layout.lists..end]);
-        lists[..masks].copy_from_slice(&step.block_tables);
-        lists[masks..adjustments].copy_from_slice(&step.masks);
-        for (to, from) in
-            cast_slice_mut(&mut lists[adjustments..]).iter_mut().zip(&step.adjustments)
-        {
-            let &inferrum_engine::Adjustment { token, bias, in_prompt, times_generated } = from;
-            *to = Adjustment { token, bias, in_prompt: in_prompt.into(), times_generated };
-        }
-        Ok(end)
+        let batches = self.shape.shards.iter().map(|shard| shard.batch(bucket, tokens));
+        write(packet, self.layout.moe_batches, batches, MoeBatch::zeroed());
+        Ok(self.layout.lists + lists.end * WORD)
     }
 
-    /// `masks` and `adjustments` are where those lists start.
+    fn write_lists(&self, step: &Step, packet: &mut [u8]) -> Result<ListOffsets> {
+        let groups = 0..self.shape.groups.len();
+        let masks: usize = groups.clone().map(|group| tables_of(step, group).blocks.len()).sum();
+        let token_entries = masks + step.masks.len();
+        let end = token_entries + step.token_entries.len() * size_of::<TokenEntry>() / WORD;
+
+        let (parts, lists) = packet.split_at_mut(self.layout.lists);
+        let lists = lists.get_mut(..end * WORD).context("a step's lists do not fit its packet")?;
+        let lists: &mut [u32] = cast_slice_mut(lists);
+        let mut start = 0;
+        for group in groups {
+            let blocks = &tables_of(step, group).blocks;
+            entries_of(parts, self.layout.table_starts)[group] = start as u32;
+            lists[start..][..blocks.len()].copy_from_slice(blocks);
+            start += blocks.len();
+        }
+        lists[masks..token_entries].copy_from_slice(&step.masks);
+        let entries = cast_slice_mut(&mut lists[token_entries..]);
+        for (to, from) in entries.iter_mut().zip(&step.token_entries) {
+            let &inferrum_engine::TokenEntry { token, bias, in_prompt, times_generated } = from;
+            *to = TokenEntry { token, bias, in_prompt: in_prompt.into(), times_generated };
+        }
+        Ok(ListOffsets { masks, token_entries, end })
+    }
+
+    /// Groups with the same window have tables of the same shape, so one list serves them all.
+    fn write_work_lists(&mut self, step: &Step, packet: &mut [u8]) -> Result<()> {
+        let StepShape { planners, groups, .. } = &mut self.shape;
+        for (planner, list) in planners.iter_mut().zip(&self.layout.work_lists) {
+            let group = groups.iter().position(|&group| group == planner.cache_group);
+            let tables = tables_of(step, group.context("a layer has no cache group")?);
+            planner.plan(&step.spans, &tables.starts);
+            copy(packet, list.items, &planner.items, WorkItem::zeroed());
+            copy(packet, list.merges, &planner.merges, Merge::zeroed());
+        }
+        Ok(())
+    }
+
+    fn write_rows(&self, step: &Step, lists: &ListOffsets, packet: &mut [u8]) {
+        let token_row = |(&input, &position)| match input {
+            Input::Token(token) => TokenRow { token, sample_slot: NONE, position },
+            Input::LastSample(slot) => TokenRow { token: 0, sample_slot: slot, position },
+        };
+        let rows = step.inputs.iter().zip(&step.positions).map(token_row);
+        let padding = TokenRow { token: 0, sample_slot: NONE, position: 0 };
+        write(packet, self.layout.tokens, rows, padding);
+
+        for (group, &part) in self.layout.kv_slots.iter().enumerate() {
+            copy(packet, part, &tables_of(step, group).kv_slots, NONE);
+        }
+
+        let rows = step.logit_rows.iter().map(|row| self.logit_row(step, row, lists));
+        let padding = LogitRow { slot: NONE, ..LogitRow::zeroed() };
+        write(packet, self.layout.logit_rows, rows, padding);
+    }
+
     fn logit_row(
         &self,
         step: &Step,
         row: &inferrum_engine::LogitRow,
-        masks: usize,
-        adjustments: usize,
+        lists: &ListOffsets,
     ) -> LogitRow {
-        let (sampling, edits) = (row.sampling, row.edits.clone().unwrap_or_default());
-        let most_logprobs = self.vocab_size.min(MAX_TOP_LOGPROBS.into()) as u32;
+        let sampling = row.sampling;
+        let processors = row.processors.clone().unwrap_or_default();
+        let first_entry = processors.token_entries.start * size_of::<TokenEntry>() / WORD;
+        let most_logprobs = self.shape.vocab_size.min(MAX_TOP_LOGPROBS.into()) as u32;
         LogitRow {
             row: row.row as u32,
             slot: row.slot,
@@ -266,98 +273,197 @@ impl Encoder {
             min_p: sampling.min_p,
             draw: sampling.draw(step.positions[row.row]),
             top_logprobs: sampling.logprobs.map_or(NONE, |count| most_logprobs.min(count.into())),
-            repetition_penalty: edits.penalties.repetition,
-            presence_penalty: edits.penalties.presence,
-            frequency_penalty: edits.penalties.frequency,
+            repetition_penalty: processors.penalties.repetition,
+            presence_penalty: processors.penalties.presence,
+            frequency_penalty: processors.penalties.frequency,
             follows_last_sample: matches!(step.inputs[row.row], Input::LastSample(_)).into(),
-            adjustments: (adjustments + edits.adjustments.start * size_of::<Adjustment>() / WORD)
-                as u32,
-            num_adjustments: edits.adjustments.len() as u32,
-            mask: edits.mask.map_or(NONE, |start| (masks + start) as u32),
-            is_edited: row.edits.is_some().into(),
+            token_entries: (lists.token_entries + first_entry) as u32,
+            num_token_entries: processors.token_entries.len() as u32,
+            mask: processors.mask.map_or(NONE, |start| (lists.masks + start) as u32),
+            has_processors: row.processors.is_some().into(),
             target: row.target.unwrap_or(NONE),
             padding: [0; 3],
         }
     }
 
-    fn validate(&self, step: &Step, layout: &Layout, num_blocks: usize) -> Result<()> {
-        let is_token = |token: u32| (token as usize) < self.vocab_size;
-        let is_slot = |slot: u32| (slot as usize) < self.capacity.sequences;
+    fn validate_rows(&self, step: &Step) -> Result<()> {
+        let StepShape { capacity, vocab_size, .. } = self.shape;
+        let is_token = |token: u32| (token as usize) < vocab_size;
+        let is_slot = |slot: u32| (slot as usize) < capacity.sequences;
         ensure!(
-            step.busiest() <= layout.tokens.count
-                && step.spans.len().max(step.logit_rows.len()) <= layout.logit_rows.count,
+            step.busiest() <= self.layout.tokens.count
+                && step.spans.len().max(step.logit_rows.len()) <= self.layout.logit_rows.count,
             "a step is larger than its bucket"
         );
-        if let Some(Share { rank, .. }) = self.share.filter(|share| share.rank.count > 1) {
-            ensure!(
-                step.group_tokens.len() == rank.count
-                    && step.group_tokens[rank.index] == step.num_tokens(),
-                "a step does not list the tokens of its group"
-            );
-        }
+        let rank = capacity.rank;
+        ensure!(
+            rank.count == 1
+                || (step.group_tokens.len() == rank.count
+                    && step.group_tokens[rank.index] == step.num_tokens()),
+            "a step does not list the tokens of every rank"
+        );
         let is_input = |input: &Input| match *input {
             Input::Token(token) => is_token(token),
             Input::LastSample(slot) => is_slot(slot),
         };
+        let is_logit_row =
+            |row: &inferrum_engine::LogitRow| is_slot(row.slot) && row.target.is_none_or(is_token);
         ensure!(
             step.inputs.iter().all(is_input)
-                && step
-                    .logit_rows
-                    .iter()
-                    .all(|row| is_slot(row.slot) && row.target.is_none_or(is_token))
-                && step.adjustments.iter().all(|adjustment| is_token(adjustment.token)),
+                && step.logit_rows.iter().all(is_logit_row)
+                && step.token_entries.iter().all(|entry| is_token(entry.token)),
             "a step names a token or a slot that does not exist"
         );
-        // The rows' KV slots are in these blocks.
-        let highest = step.block_tables.iter().copied().max();
-        ensure!(
-            highest.is_none_or(|block| (block as usize) < num_blocks),
-            "a step names a block that does not exist"
-        );
-        for edits in step.logit_rows.iter().filter_map(|row| row.edits.as_ref()) {
-            let mask_end = edits.mask.map_or(0, |start| start + mask_words(self.vocab_size));
+        for processors in step.logit_rows.iter().filter_map(|row| row.processors.as_ref()) {
+            let mask_end = processors.mask.map_or(0, |start| start + mask_words(vocab_size));
             ensure!(
-                mask_end <= step.masks.len() && edits.adjustments.end <= step.adjustments.len(),
-                "a step lacks the mask or the adjustments of a row"
+                mask_end <= step.masks.len()
+                    && processors.token_entries.end <= step.token_entries.len(),
+                "a step lacks the mask or the token entries of a row"
+            );
+        }
+        Ok(())
+    }
+
+    fn validate_tables(&self, step: &Step, num_blocks: usize) -> Result<()> {
+        for (index, &group) in self.shape.groups.iter().enumerate() {
+            let tables = tables_of(step, index);
+            ensure!(
+                tables.kv_slots.len() == step.num_tokens() && covers_spans(tables, group, step),
+                "a step's block tables do not cover its spans"
+            );
+            // The rows' KV slots are in these blocks.
+            let highest = tables.blocks.iter().copied().max();
+            ensure!(
+                highest.is_none_or(|block| (block as usize) < num_blocks),
+                "a step names a block that does not exist"
             );
         }
         Ok(())
     }
 }
 
+/// Where the lists after the block tables start, and where all end, in words.
+struct ListOffsets {
+    masks: usize,
+    token_entries: usize,
+    end: usize,
+}
+
+fn tables_of(step: &Step, group: usize) -> &GroupTables {
+    step.cache_groups.get(group).unwrap_or(&NO_TABLES)
+}
+
+/// Whether each span's table runs from the start of its window to its last row, and no further.
+fn covers_spans(tables: &GroupTables, group: CacheGroup, step: &Step) -> bool {
+    let mut end = 0;
+    let are_adjacent = step.spans.iter().zip(&tables.starts).all(|(span, &start)| {
+        let is_next = start == end;
+        end +=
+            (span.cached + span.rows.len()).div_ceil(BLOCK_SIZE) - group.first_block(span.cached);
+        is_next
+    });
+    are_adjacent && tables.starts.len() == step.spans.len() && tables.blocks.len() == end
+}
+
+fn entries_of<T: Pod>(packet: &mut [u8], part: Part) -> &mut [T] {
+    cast_slice_mut(&mut packet[part.offset..][..part.count * size_of::<T>()])
+}
+
+fn copy<T: Pod>(packet: &mut [u8], part: Part, entries: &[T], padding: T) {
+    let (used, rest) = entries_of(packet, part).split_at_mut(entries.len());
+    used.copy_from_slice(entries);
+    rest.fill(padding);
+}
+
 fn write<T: Pod>(
     packet: &mut [u8],
     part: Part,
-    mut entries: impl ExactSizeIterator<Item = T>,
+    entries: impl ExactSizeIterator<Item = T>,
     padding: T,
 ) {
-    assert!(entries.len() <= part.count, "{} entries overrun {part:?}", entries.len());
-    let bytes = &mut packet[part.offset..][..part.count * size_of::<T>()];
-    cast_slice_mut(bytes).fill_with(|| entries.next().unwrap_or(padding));
+    let (used, rest) = entries_of(packet, part).split_at_mut(entries.len());
+    used.iter_mut().zip(entries).for_each(|(to, entry)| *to = entry);
+    rest.fill(padding);
 }
 
 #[cfg(test)]
 mod tests {
-    use inferrum_engine::{Edits, Sampling};
+    use inferrum_engine::{BlockId, BlockTable, RowProcessors, Sampling};
+    use inferrum_model::{Config, Rank};
+    use serde_json::json;
 
     use super::*;
 
-    #[test]
-    fn what_would_take_a_kernel_out_of_bounds_is_refused() {
-        let encode = |input, block, slot, mask| {
-            let capacity = Capacity { tokens: 4, sequences: 2, length: 16, ranks: 1 };
-            let config = Config { vocab_size: 40, ..crate::benchmark::llama_3_1_8b().unwrap() };
-            let mut encoder = Encoder::new(&config, Rank::ALONE, capacity, 1, Tuning::default());
-            let mut step = Step { masks: vec![0; 2], ..Step::default() };
-            step.push_span([input], 0, &[block]);
-            let edits = Edits { mask: Some(mask), ..Edits::default() };
-            step.sample_last_row(slot, Sampling::GREEDY, Some(edits));
-            let mut packet = vec![0_u32; encoder.max_bytes() / WORD];
-            encoder.encode(&step, &encoder.layout(4), 3, cast_slice_mut(&mut packet)).is_ok()
+    const WINDOW: CacheGroup = CacheGroup::Window(20);
+    const NUM_BLOCKS: usize = 9;
+
+    /// Its groups are two with a window, and then one without.
+    fn encoder() -> Encoder {
+        let config = json!({
+            "model_type": "gemma3_text", "vocab_size": 40, "num_hidden_layers": 3,
+            "sliding_window": 20, "sliding_window_pattern": 3,
+        });
+        let plan = Config::parse(config.as_object().unwrap()).unwrap().random_plan().unwrap();
+        let capacity = Capacity { tokens: 4, sequences: 2, length: 48, rank: Rank::ALONE };
+        Encoder::new(&Specs::of(&plan).unwrap(), capacity, Tuning::default(), |_| Ok(1)).unwrap()
+    }
+
+    /// One token at position 40, in blocks 0 to 8.
+    fn step_with(groups: &[CacheGroup]) -> Step {
+        let table = |(first, &group): (BlockId, _)| {
+            BlockTable::new(group, vec![first, first + 1, first + 2])
         };
-        assert!(encode(Input::Token(39), 2, 1, 0) && encode(Input::LastSample(1), 2, 1, 0));
-        assert!(!encode(Input::Token(40), 2, 1, 0) && !encode(Input::LastSample(2), 2, 1, 0));
-        assert!(!encode(Input::Token(0), 3, 1, 0) && !encode(Input::Token(0), 2, 2, 0));
-        assert!(!encode(Input::Token(0), 2, 1, 1));
+        let tables: Vec<_> = (0..).step_by(3).zip(groups).map(table).collect();
+        let mut step = Step { masks: vec![0; 2], ..Step::default() };
+        step.push_span([Input::Token(39)], 40, &tables);
+        let processors = RowProcessors { mask: Some(0), ..RowProcessors::default() };
+        step.sample_last_row(1, Sampling::GREEDY, Some(processors));
+        step
+    }
+
+    fn sound_step() -> Step {
+        step_with(&[WINDOW, WINDOW, CacheGroup::Full])
+    }
+
+    fn encode(encoder: &mut Encoder, step: &Step) -> Result<Vec<u32>> {
+        let mut packet = vec![0_u32; encoder.max_bytes() / WORD];
+        let len = encoder.encode(step, 4, NUM_BLOCKS, cast_slice_mut(&mut packet))?;
+        packet.truncate(len / WORD);
+        Ok(packet)
+    }
+
+    #[test]
+    fn each_cache_group_has_its_slots_and_tables_and_equal_windows_share_a_work_list() {
+        let mut encoder = encoder();
+        let packet = encode(&mut encoder, &sound_step()).unwrap();
+        let layout = encoder.layout();
+        let words = |part: Part| &packet[part.offset / WORD..][..part.count];
+        assert_eq!(layout.work_lists.len(), 2);
+        assert_eq!(words(layout.kv_slots[1]), [5 * 16 + 8, NONE, NONE, NONE]);
+        assert_eq!(words(layout.table_starts), [0, 2, 4]);
+        assert_eq!(packet[layout.lists / WORD..], [1, 2, 4, 5, 6, 7, 8, 0, 0]);
+    }
+
+    #[test]
+    fn a_step_that_would_take_a_kernel_out_of_bounds_is_refused() {
+        type Damage = fn(&mut Step);
+        let cases: [(Damage, &str); 9] = [
+            (|step| step.inputs[0] = Input::Token(40), "a token or a slot"),
+            (|step| step.inputs[0] = Input::LastSample(2), "a token or a slot"),
+            (|step| step.logit_rows[0].slot = 2, "a token or a slot"),
+            (|step| step.masks.truncate(1), "lacks the mask"),
+            (|step| step.cache_groups[1].blocks[0] = 9, "a block that does not exist"),
+            (|step| step.cache_groups[1].blocks.truncate(1), "do not cover"),
+            (|step| step.cache_groups[1].starts[0] = 1, "do not cover"),
+            (|step| step.cache_groups.truncate(2), "do not cover"),
+            (|step| *step = step_with(&[WINDOW; 3]), "do not cover"),
+        ];
+        for (damage, words) in cases {
+            let mut step = sound_step();
+            damage(&mut step);
+            let error = encode(&mut encoder(), &step).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
     }
 }

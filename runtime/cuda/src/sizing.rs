@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
 use inferrum_engine::MAX_BLOCKS;
-use inferrum_model::Misfit;
+use inferrum_model::LoadError;
 
 /// For what the driver allocates after the cache, beside the graphs.
 const SLACK_BYTES: usize = 64 << 20;
@@ -45,7 +45,7 @@ pub(crate) fn reserve(graphs: usize, layers: usize, ranks: usize) -> usize {
 pub(crate) fn check_weights_fit(weights: usize, free: usize, total: usize) -> Result<()> {
     ensure!(
         weights < free,
-        Misfit::Memory(format!(
+        LoadError::Memory(format!(
             "the weights need {}, and the GPU has {} free of {}",
             human(weights),
             human(free),
@@ -60,7 +60,7 @@ pub(crate) fn num_blocks(size: KvSize, memory: Memory, block_bytes: usize) -> Re
     let needed = model + reserve + block_bytes;
     ensure!(
         needed <= model + free,
-        Misfit::Memory(format!(
+        LoadError::Memory(format!(
             "the model needs {} with its buffers, and the GPU has {} free of {}; {SMALLER}",
             human(needed),
             human(model + free),
@@ -77,7 +77,7 @@ pub(crate) fn num_blocks(size: KvSize, memory: Memory, block_bytes: usize) -> Re
         KvSize::Bytes(bytes) => {
             ensure!(
                 (block_bytes..=room).contains(&bytes),
-                Misfit::Memory(format!(
+                LoadError::Memory(format!(
                     "--kv-cache-memory-bytes is {}, but a block takes {}, and the GPU has {} free \
                  beside the model",
                     human(bytes),
@@ -91,7 +91,7 @@ pub(crate) fn num_blocks(size: KvSize, memory: Memory, block_bytes: usize) -> Re
             let allowed = (total as f64 * share) as usize;
             ensure!(
                 needed <= allowed,
-                Misfit::Memory(format!(
+                LoadError::Memory(format!(
                     "the model needs {} with its buffers, and --gpu-memory-utilization {share} allows \
                  {} of {}; {SMALLER}",
                     human(needed),

@@ -5,26 +5,26 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use inferrum_model::Config;
 use serde::{Serialize, Serializer};
 
 use crate::tuning::Tuning;
 
 const TUNING_FILE: &str = "tuning.json";
 
-const HEADERS: [(&str, &str); 3] = [
+const FILES: [(&str, &str); 13] = [
     ("ptx.cuh", include_str!("../kernels/ptx.cuh")),
     ("common.cuh", include_str!("../kernels/common.cuh")),
+    ("kv_cache.cuh", include_str!("../kernels/kv_cache.cuh")),
+    ("moe.cuh", include_str!("../kernels/moe.cuh")),
     ("ranking.cuh", include_str!("../kernels/ranking.cuh")),
-];
-const KERNELS: [(&str, &str); 3] = [
+    ("activation.cu", include_str!("../kernels/activation.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
-    ("rowwise.cu", include_str!("../kernels/rowwise.cu")),
-    ("sampling.cu", include_str!("../kernels/sampling.cu")),
-];
-const EXPERT_KERNELS: [(&str, &str); 2] = [
-    ("routing.cu", include_str!("../kernels/routing.cu")),
+    ("embedding.cu", include_str!("../kernels/embedding.cu")),
     ("experts.cu", include_str!("../kernels/experts.cu")),
+    ("norm.cu", include_str!("../kernels/norm.cu")),
+    ("rope.cu", include_str!("../kernels/rope.cu")),
+    ("routing.cu", include_str!("../kernels/routing.cu")),
+    ("sampling.cu", include_str!("../kernels/sampling.cu")),
 ];
 
 /// How the kernels differ from those in the binary. By default they do not.
@@ -56,8 +56,7 @@ impl Variant {
 
     fn add(&mut self, path: &Path) -> Result<()> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let known = [&HEADERS[..], &KERNELS, &EXPERT_KERNELS].concat();
-        let known: Vec<_> = known.into_iter().map(|(name, _)| name).collect();
+        let known = FILES.map(|(name, _)| name);
         if name == TUNING_FILE {
             self.tuning = serde_json::from_slice(&fs::read(path)?)?;
             self.tuning.check()
@@ -69,13 +68,9 @@ impl Variant {
         }
     }
 
-    /// The main source for a model, and the name and the text of each file that it may include.
-    pub(crate) fn sources(&self, config: &Config) -> (String, Vec<(&str, &str)>) {
-        let experts = EXPERT_KERNELS.into_iter().filter(|_| config.has_experts());
-        let kernels = KERNELS.into_iter().chain(experts);
-        let main = kernels.clone().map(|(name, _)| format!("#include \"{name}\"\n")).collect();
-        let files = HEADERS.into_iter().chain(kernels);
+    /// The name and the text of each file that a module may include.
+    pub(crate) fn sources(&self) -> Vec<(&str, &str)> {
         let replace = |(name, text)| (name, self.files.get(name).map_or(text, String::as_str));
-        (main, files.map(replace).collect())
+        FILES.into_iter().map(replace).collect()
     }
 }

@@ -11,79 +11,31 @@
 
 use std::collections::BTreeMap;
 use std::iter::repeat_with;
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use inferrum_model::{Company, Config, Misfit, Rank, Weights, in_parallel};
+use anyhow::{Result, anyhow, ensure};
+use inferrum_model::{Collectives, ModelPlan, Rank, in_parallel};
 
-use crate::check::{self, Probe};
+use crate::abi::MAX_RANKS;
 use crate::device::{CudaDevice, Options};
-use crate::driver::{Comm, Gpu, Stream, Version, ask_nccl};
-use crate::experts::MAX_RANKS;
+use crate::driver::{Comm, Gpu, Stream, ask_nccl};
+use crate::nccl_probe::Probe;
 use crate::panics::catch_panic;
-use crate::program::{Cubin, Program, check_shape};
+use crate::program::Program;
 
-/// NVRTC recurses deeply, and expects the stack of a main thread.
-const COMPILER_STACK_BYTES: usize = 16 << 20;
-/// For each phase. GPUs that cannot reach each other hang, and report nothing.
-const MEETING_TIMEOUT: Duration = Duration::from_secs(600);
-/// It can miscompile the very instruction that attention and the experts are made of.
-const UNSOUND_NVRTC: Version = Version(12, 8);
-
-impl CudaDevice {
-    /// One device for each GPU: it loads the model, checks its kernels against the CPU, sizes the
-    /// cache and captures the graphs. If the model has experts, every one of the devices must be
-    /// given every step, each by its own thread.
-    pub fn load_ranks(
-        gpus: &[Gpu],
-        config: &Config,
-        weights: &Weights,
-        options: &Options,
-    ) -> Result<Vec<Self>> {
-        check_shape(config).map_err(|error| Misfit::Shape(error.to_string()))?;
-        let first = gpus.first().context("there is no GPU to load the model on")?.info();
-        for other in gpus.iter().map(Gpu::info) {
-            ensure!(
-                other.architecture() == first.architecture(),
-                "{} and {} need different kernels, and cannot be ranks of one model",
-                first.name,
-                other.name
-            );
-        }
-        if let Some(fault) = first.known_miscompiles()
-            && first.nvrtc.version == UNSOUND_NVRTC
-        {
-            tracing::warn!("{fault}: use 12.9.1 or later, or run `inferrum gpu-check`");
-        }
-        let cubin = OnceLock::new();
-        thread::scope(|scope| {
-            let obtain = || Cubin::obtain(first, config, options.kernel_cache.as_deref());
-            // The ranks wait for the cell, so it must be filled whatever happens.
-            let cell = &cubin;
-            let compile = move || cell.get_or_init(|| catch_panic(obtain));
-            let compiler = thread::Builder::new().name("nvrtc".to_owned());
-            compiler.stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile)?;
-            start(gpus, config, weights, options, |stream, rank| {
-                let cubin = cubin.wait().as_ref().map_err(|error| anyhow!("{error:#}"))?;
-                let program = Arc::new(Program::load(stream.gpu(), config, cubin)?);
-                check::at_start(stream, &program, config, rank)?;
-                Ok(program)
-            })
-        })
-    }
-}
+/// GPUs that cannot reach each other hang, and report nothing.
+const PHASE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A rank asks for its `program` only when its weights are loaded, so it can be compiled meanwhile.
 pub(crate) fn start(
     gpus: &[Gpu],
-    config: &Config,
-    weights: &Weights,
+    plan: &ModelPlan,
     options: &Options,
     program: impl Fn(&Arc<Stream>, Rank) -> Result<Arc<Program>> + Sync,
 ) -> Result<Vec<CudaDevice>> {
-    let ranks = config.ranks(gpus.len())?;
+    let ranks = plan.ranks(gpus.len())?;
     ensure!(gpus.len() <= MAX_RANKS, "at most {MAX_RANKS} GPUs can be ranks of one model");
     let has_collectives = ranks[0].count > 1;
     let comms = if has_collectives {
@@ -97,14 +49,14 @@ pub(crate) fn start(
         catch_panic(|| {
             let probe = comm.as_ref().map(|_| Probe::new(gpu, rank)).transpose()?;
             let program = |stream: &_| program(stream, rank);
-            Ok((CudaDevice::load(gpu, config, weights, options, rank, comm, program)?, probe))
+            Ok((CudaDevice::load(gpu, plan, options, rank, comm, program)?, probe))
         })
     })?;
 
     let connected = together(loaded, |(device, probe)| {
         let Some(probe) = probe else { return Ok(()) };
         probe.check(&device.kernels)?;
-        device.rehearse(Company::Together)
+        device.warm_up(Collectives::Run)
     })?;
 
     // The probes are freed only now, when no rank is in a collective.
@@ -134,7 +86,7 @@ pub(crate) fn together<T: Send + 'static, U: Send + 'static>(
             _ = sender.send((index, rank, result));
         })?;
     }
-    let deadline = Instant::now() + MEETING_TIMEOUT;
+    let deadline = Instant::now() + PHASE_TIMEOUT;
     let mut done = BTreeMap::new();
     while done.len() < count {
         let next = finished.recv_timeout(deadline.saturating_duration_since(Instant::now()));
@@ -157,5 +109,5 @@ pub(crate) fn together<T: Send + 'static, U: Send + 'static>(
 
 fn timed_out() -> anyhow::Error {
     let nccl = ask_nccl().map(|answer| format!("; {answer}")).unwrap_or_default();
-    anyhow!("the GPUs have not started after {MEETING_TIMEOUT:?}{nccl}; try NCCL_DEBUG=INFO")
+    anyhow!("the GPUs have not started after {PHASE_TIMEOUT:?}{nccl}; try NCCL_DEBUG=INFO")
 }

@@ -4,23 +4,26 @@ use anyhow::{Result, ensure};
 use inferrum_engine::BLOCK_SIZE;
 use serde::{Deserialize, Serialize};
 
-pub(crate) const WARP: usize = 32;
+use crate::driver::Geometry;
+use crate::geometry::{WARP, partial_bytes};
+
+/// With wider heads, a warp's queries do not fit its registers beside their sums.
+const MAX_HEAD_DIM_IN_REGISTERS: usize = 128;
 const MAX_THREADS: usize = 1024;
 const MAX_STAGES: usize = 16;
 const MAX_TILE_SIDE: usize = 1024;
 /// More than any GPU has. The driver knows the limit of the one at hand.
 const MAX_SHARED_BYTES: usize = 1 << 20;
 
-/// Each field is the kernels' macro of the same name.
+/// Each field is the kernels' macro of the same name. One that is absent follows from the head size.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "SCREAMING_SNAKE_CASE")]
 pub(crate) struct Tuning {
     pub attention_threads: usize,
     /// The launch bound, which limits a thread's registers. The driver says how many blocks do fit.
-    pub attention_blocks_per_sm: usize,
-    /// If absent, what the ring of tiles or a tile's partial results need, whichever is more.
+    pub attention_blocks_per_sm: Option<usize>,
     pub attention_shared_bytes: Option<usize>,
-    pub stages: usize,
+    pub stages: Option<usize>,
     pub tile_keys: usize,
     pub tile_queries: usize,
     pub expert_threads: usize,
@@ -31,15 +34,24 @@ pub(crate) struct Tuning {
     pub many_rows_columns: usize,
 }
 
+/// The tuning of attention for one head size.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct AttentionTuning {
+    pub geometry: Geometry,
+    pub blocks_per_sm: usize,
+    pub stages: usize,
+    pub tile_keys: usize,
+    pub tile_queries: usize,
+    pub queries_in_shared_memory: bool,
+}
+
 impl Default for Tuning {
     fn default() -> Self {
         Self {
             attention_threads: 128,
-            // With heads of 128, an A100 has the shared memory for three. That allows 168 registers.
-            attention_blocks_per_sm: 3,
+            attention_blocks_per_sm: None,
             attention_shared_bytes: None,
-            // With heads of 128, three tiles are the 48 KiB that a block gets without asking.
-            stages: 3,
+            stages: None,
             tile_keys: 64,
             tile_queries: 64,
             expert_threads: 128,
@@ -53,14 +65,40 @@ impl Default for Tuning {
 }
 
 impl Tuning {
+    pub fn attention(&self, head_dim: usize) -> AttentionTuning {
+        let &Self { tile_keys, tile_queries, .. } = self;
+        let queries_in_shared_memory = head_dim > MAX_HEAD_DIM_IN_REGISTERS;
+        let (stages, blocks_per_sm, shared_queries) = if queries_in_shared_memory {
+            // With heads of 256, two stages and the queries take 96 KiB, and sm_86 allows 99.
+            (2, 2, tile_queries)
+        } else {
+            // With heads of 128, three stages are the 48 KiB that a block gets without asking. An
+            // A100 has room for three such blocks, which leaves a thread 168 registers.
+            (3, 3, 0)
+        };
+        let stages = self.stages.unwrap_or(stages);
+        let operands = (stages * tile_keys + shared_queries) * head_dim * size_of::<u16>();
+        // The partial results take the place of the operands when the last tile is done.
+        let partials = tile_queries * partial_bytes(head_dim);
+        let shared_bytes = self.attention_shared_bytes.unwrap_or(operands.max(partials));
+        AttentionTuning {
+            geometry: Geometry { threads: self.attention_threads, shared_bytes },
+            blocks_per_sm: self.attention_blocks_per_sm.unwrap_or(blocks_per_sm),
+            stages,
+            tile_keys,
+            tile_queries,
+            queries_in_shared_memory,
+        }
+    }
+
     /// Refuses what the host cannot plan with. The kernels assert their own needs as they compile.
     pub fn check(&self) -> Result<()> {
         let attention_shared_bytes = self.attention_shared_bytes.unwrap_or(MAX_SHARED_BYTES);
         for (name, value, unit, most) in [
             ("ATTENTION_THREADS", self.attention_threads, WARP, MAX_THREADS),
-            ("ATTENTION_BLOCKS_PER_SM", self.attention_blocks_per_sm, 1, 32),
+            ("ATTENTION_BLOCKS_PER_SM", self.attention_blocks_per_sm.unwrap_or(1), 1, 32),
             ("ATTENTION_SHARED_BYTES", attention_shared_bytes, 1, MAX_SHARED_BYTES),
-            ("STAGES", self.stages, 1, MAX_STAGES),
+            ("STAGES", self.stages.unwrap_or(1), 1, MAX_STAGES),
             ("TILE_KEYS", self.tile_keys, BLOCK_SIZE, MAX_TILE_SIDE),
             ("TILE_QUERIES", self.tile_queries, 1, MAX_TILE_SIDE),
             ("EXPERT_THREADS", self.expert_threads, WARP, MAX_THREADS),

@@ -2,16 +2,16 @@
 
 mod support;
 
-use inferrum_cuda::compile;
-use inferrum_model::Config;
+use inferrum_cuda::KernelModule;
+use inferrum_model::{ModelPlan, QueryScaling};
 use serde_json::json;
-use support::{Nvrtc, gpt_oss_120b, llama_3_1_8b, qwen3_30b_a3b, shape};
+use support::{Nvrtc, gemma_3_12b, gpt_oss_120b, llama_3_1_8b, phi_3_mini, qwen3_30b_a3b, shape};
 
 const ARCHITECTURES: [i32; 6] = [80, 86, 89, 90, 100, 120];
 const NO_SPILL: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
 
-/// Both head sizes, a group that is no power of two, the widest rows, and every feature.
-fn shapes() -> [(&'static str, Config); 5] {
+/// Every head size, a GQA ratio that is no power of two, the widest rows, and every feature.
+fn shapes() -> [(&'static str, ModelPlan); 8] {
     let llama = |sizes| shape(sizes, json!({"model_type": "llama"}));
     [
         ("Llama-3.1-8B", llama_3_1_8b()),
@@ -19,7 +19,29 @@ fn shapes() -> [(&'static str, Config); 5] {
         ("SmolLM2-135M", llama([9, 3, 576, 1536, 49_152])),
         ("Qwen3-30B-A3B with a window", qwen3_30b_a3b(Some(4096))),
         ("gpt-oss-120b", gpt_oss_120b()),
+        ("Gemma-3-12B", gemma_3_12b()),
+        ("Phi-3-mini", phi_3_mini()),
+        ("Phi-4-mini with a layer of query scaling and no RoPE", other_ropes()),
     ]
+}
+
+fn other_ropes() -> ModelPlan {
+    let config = json!({"model_type": "phi3", "partial_rotary_factor": 0.75});
+    let mut plan = shape([24, 8, 3072, 8192, 200_064], config);
+    plan.layers[0].attention.rope.as_mut().unwrap().amplitude = 1.19;
+    plan.layers[1].attention.rope = None;
+    plan.layers[1].attention.query_scaling = Some(QueryScaling { beta: 0.1, interval: 16_384 });
+    plan
+}
+
+fn kernels_in(file: &str) -> usize {
+    match file {
+        "rope.cu" | "sampling.cu" => 1,
+        "activation.cu" | "attention.cu" | "norm.cu" => 2,
+        "embedding.cu" | "routing.cu" => 3,
+        "experts.cu" => 4,
+        _ => panic!("the kernels of {file} are not counted"),
+    }
 }
 
 /// The codes from C7500 to C7599 say that the assembler had to mend or slow down the code, as by
@@ -36,17 +58,26 @@ fn compile_all(test: &str, nvrtc: &Nvrtc) {
         let output = String::from_utf8(output.stdout).unwrap();
         return assert!(output.contains("ok. 1 passed"), "{output}");
     }
-    for architecture in ARCHITECTURES {
-        for (name, config) in shapes() {
-            let compiled = compile(&config, architecture).unwrap();
-            let (log, kernels) = (compiled.log, if config.has_experts() { 15 } else { 8 });
-            let case = format!("{name} for sm_{architecture}:\n{log}");
-            assert!(!log.lines().any(is_complaint), "{case}");
-            assert_eq!(log.matches("Compiling entry function").count(), kernels, "{case}");
-            assert_eq!(log.matches(NO_SPILL).count(), kernels, "{case}");
-            assert!(compiled.cubin.starts_with(b"\x7fELF"));
+    let mut done = Vec::new();
+    for (name, plan) in shapes() {
+        for module in KernelModule::all_of(&plan).unwrap() {
+            if !done.contains(&module) {
+                ARCHITECTURES.into_iter().for_each(|number| compile_cleanly(name, &module, number));
+                done.push(module);
+            }
         }
     }
+}
+
+fn compile_cleanly(model: &str, module: &KernelModule, architecture: i32) {
+    let compiled = module.compile(architecture).unwrap();
+    let log = compiled.log;
+    let kernels = kernels_in(module.file());
+    let case = format!("{} of {model} for sm_{architecture}:\n{log}", module.file());
+    assert!(!log.lines().any(is_complaint), "{case}");
+    assert_eq!(log.matches("Compiling entry function").count(), kernels, "{case}");
+    assert_eq!(log.matches(NO_SPILL).count(), kernels, "{case}");
+    assert!(compiled.cubin.starts_with(b"\x7fELF"));
 }
 
 #[test]

@@ -63,7 +63,7 @@ struct Run {
     first_token_seconds: Vec<f64>,
 }
 
-fn simulate(mut group: Group, requests: &[Request]) -> Run {
+fn simulate(mut group: DpGroup, requests: &[Request]) -> Run {
     let (mut run, mut router) = (Run::default(), Router::default());
     let buckets = buckets(LIMITS.max_num_batched_tokens);
     let mut steps = vec![Step::default(); RANKS];
@@ -140,8 +140,11 @@ fn main() -> Result<(), ParseIntError> {
     let (mut whole, mut loaded) = (0.0, 0.0);
     for &seed in seeds {
         let requests = workload(seed);
-        let off = simulate(Group::new(&[LIMITS; RANKS]).without_alignment(), &requests);
-        let on = simulate(Group::new(&[LIMITS; RANKS]), &requests);
+        let off = simulate(
+            DpGroup::new(&[LIMITS; RANKS], &[CacheGroup::Full]).without_alignment(),
+            &requests,
+        );
+        let on = simulate(DpGroup::new(&[LIMITS; RANKS], &[CacheGroup::Full]), &requests);
         print_row(seed, "off", &off, &off);
         print_row(seed, "on", &on, &off);
         whole += on.whole.throughput() / off.whole.throughput() / seeds.len() as f64;

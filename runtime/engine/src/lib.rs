@@ -2,31 +2,41 @@
 //!
 //! A [`Scheduler`] takes [`Request`]s, describes each forward pass as a [`Step`], takes back the
 //! [`Sample`]s that a device drew, and reports what became of each request as [`Event`]s.
-//! There is one for each rank. A [`Group`] keeps several in lockstep, and the [`Router`] chooses
+//! There is one for each rank. A [`DpGroup`] keeps several in lockstep, and the [`Router`] chooses
 //! among them.
 
 mod alignment;
-mod block_pool;
 mod buckets;
-mod edits;
-mod group;
+mod cache_group;
+mod capacity;
+mod dp_group;
+mod kv_cache;
+mod limits;
+mod logits_processors;
 mod request;
 mod router;
-mod rules;
+mod row_processors;
 mod running;
+mod sampling;
 mod scheduler;
 mod sequence;
 mod step;
 
 pub use alignment::MAX_PROMPT_STEPS;
 pub use buckets::buckets;
-pub use edits::{Adjustment, Edits, MAX_STEP_ADJUSTMENTS, Penalties, mask_words};
-pub use group::Group;
-pub use request::{Event, Finish, Handoff, Mask, Request, RequestId, Sampling};
+pub use cache_group::{BlockTable, CacheGroup};
+pub use capacity::{blocks_needed, longest_sequence};
+pub use dp_group::DpGroup;
+pub use limits::{Limits, Usage};
+pub use logits_processors::LogitsProcessors;
+pub use request::{Event, Finish, KvTransfer, Mask, Request, RequestId, TransferBlocks};
 pub use router::{Candidate, Router};
-pub use rules::Rules;
-pub use scheduler::{Limits, Scheduler, Unschedulable, Usage};
-pub use step::{Input, LogitRow, Logprobs, Sample, Span, Step};
+pub use row_processors::{
+    MAX_STEP_TOKEN_ENTRIES, Penalties, RowProcessors, TokenEntry, mask_words,
+};
+pub use sampling::{Logprobs, Sample, Sampling};
+pub use scheduler::{Scheduler, Unschedulable};
+pub use step::{GroupTables, Input, LogitRow, Span, Step};
 
 /// Tokens in one block of the KV cache.
 pub const BLOCK_SIZE: usize = 16;

@@ -1,158 +1,192 @@
-//! How far the device has been asked to compute a sequence.
+//! How far the device has been asked to compute a sequence, and which results it owes for it.
 
 use std::ops::Range;
 
-use crate::block_pool::{BlockPool, Prefix};
+use crate::kv_cache::{KvCache, PrefixHit, SequenceBlocks};
 use crate::sequence::Sequence;
-use crate::{
-    BLOCK_SIZE, BlockId, Handoff, Input, LogitRow, MAX_STEPS_IN_FLIGHT, Sampling, Slot, Step,
-};
+use crate::{Event, Input, LogitRow, MAX_STEPS_IN_FLIGHT, RequestId, Sample, Sampling, Slot, Step};
 
-/// Which of a step's results are one sequence's.
+/// One sequence's part in a step that is in flight.
 #[derive(Default)]
-pub(crate) struct Awaited {
-    pub scores: Range<usize>,
-    pub sample: Option<usize>,
-    /// The sequence's tokens that are in the cache once the step has run; 0 if it has no part in it.
+pub(crate) struct InFlight {
+    /// Which of the step's results are scores of its prompt, and which is its next token.
+    scores: Range<usize>,
+    sample: Option<usize>,
+    /// Its tokens that are in the cache once the step has run, or 0 if it has no part in the step.
     pub computed: usize,
+}
+
+/// What a step's results mean for a sequence.
+pub(crate) enum Outcome {
+    Continues,
+    Finished,
+    NonFiniteLogits,
 }
 
 /// A sequence that holds a slot and blocks.
 pub(crate) struct Running {
     pub sequence: Sequence,
     pub slot: Slot,
-    pub blocks: Vec<BlockId>,
+    pub blocks: SequenceBlocks,
     /// The number of the last step that uses `blocks`.
     pub last_step: u64,
     /// Whether it started from blocks in the prefix cache, or imported some.
     pub has_reused: bool,
     /// Tokens whose KV is in the cache, or will be once the steps in flight have run.
     scheduled: usize,
-    /// For each step in flight, by its number.
-    awaited: [Awaited; MAX_STEPS_IN_FLIGHT],
-    /// The leading blocks that the prefix cache knows, and the prefix that they make.
-    published: usize,
-    prefix: Prefix,
-    /// The leading blocks that have been offered for export.
-    exported: usize,
+    /// Indexed by the step's number, modulo the length.
+    in_flight: [InFlight; MAX_STEPS_IN_FLIGHT],
 }
 
 impl Running {
-    /// Starts after the `cached` blocks, which make `prefix` and which the caller holds.
-    pub fn new(sequence: Sequence, slot: Slot, prefix: Prefix, cached: Vec<BlockId>) -> Self {
+    pub fn new(sequence: Sequence, slot: Slot, hit: PrefixHit, cache: &mut KvCache) -> Self {
         Self {
-            sequence,
             slot,
             last_step: 0,
-            has_reused: !cached.is_empty(),
-            scheduled: cached.len() * BLOCK_SIZE,
-            awaited: Default::default(),
-            published: cached.len(),
-            prefix,
-            exported: 0,
-            blocks: cached,
+            has_reused: hit.num_tokens > 0,
+            scheduled: hit.num_tokens,
+            in_flight: Default::default(),
+            blocks: cache.acquire(hit, sequence.prompt_len),
+            sequence,
         }
     }
 
     /// Its length, counting tokens that are still being sampled.
     fn len(&self) -> usize {
         self.sequence.tokens.len()
-            + self.awaited.iter().filter(|step| step.sample.is_some()).count()
+            + self.in_flight.iter().filter(|step| step.sample.is_some()).count()
     }
 
-    /// Tokens still to schedule. The last token that a request may have is never computed, and the
-    /// last so far only once its mask is known.
-    pub fn gap(&self) -> usize {
+    pub fn num_scheduled(&self) -> usize {
+        self.scheduled
+    }
+
+    /// The tokens that could be scheduled now. The last token that a request may have is never
+    /// computed. Under a grammar, the latest token waits until the mask after it is known.
+    pub fn num_new_tokens(&self) -> usize {
         let len = self.len();
-        if len == self.sequence.max_len || self.is_importing() {
+        if len == self.sequence.max_len || self.sequence.is_importing() {
             return 0;
         }
         len - self.scheduled - usize::from(!self.sequence.may_sample_after(len))
     }
 
-    pub fn is_importing(&self) -> bool {
-        matches!(self.sequence.handoff, Some(Handoff::Import { .. }))
+    /// Whether blocks will leave its windows when the steps in flight complete.
+    pub fn will_release_blocks(&self) -> bool {
+        self.blocks.would_slide(self.scheduled)
     }
 
-    pub fn skip_imported(&mut self) {
-        (self.scheduled, self.has_reused) = (self.sequence.importable(), true);
-    }
-
-    /// The blocks to export, of the first `computed` tokens, that have not been offered yet.
-    pub fn next_exports(&mut self, computed: usize) -> Option<Vec<BlockId>> {
-        let end = computed.min(self.sequence.prompt_len) / BLOCK_SIZE;
-        (self.sequence.handoff == Some(Handoff::Export) && self.exported < end)
-            .then(|| self.blocks[std::mem::replace(&mut self.exported, end)..end].to_vec())
-    }
-
-    /// Its tokens in the cache once the gap is closed.
-    pub fn target(&self) -> usize {
-        self.scheduled + self.gap()
-    }
-
-    /// Takes the blocks that `tokens` need; false if the pool runs out first.
-    pub fn reserve(&mut self, pool: &mut BlockPool, tokens: usize) -> bool {
-        while self.blocks.len() * BLOCK_SIZE < tokens {
-            let Some(block) = pool.allocate() else { return false };
-            self.blocks.push(block);
+    /// Adds its next chunk to the step, if it has one, with at most `max_tokens` rows and
+    /// `max_logit_rows`. Neither is 0. False if the pool lacks the blocks.
+    pub fn schedule(
+        &mut self,
+        max_tokens: usize,
+        max_logit_rows: usize,
+        cache: &mut KvCache,
+        step: &mut Step,
+        step_number: u64,
+    ) -> bool {
+        let start = self.scheduled;
+        let num_tokens = start + self.num_new_tokens();
+        let mut end = num_tokens.min(start + max_tokens);
+        let first_scored = start.max(self.sequence.unscored.start);
+        if first_scored < self.sequence.unscored.end {
+            end = end.min(first_scored + max_logit_rows);
+        }
+        if end > start && end == self.len() && !self.sequence.processors_fit(end, step) {
+            end -= 1;
+        }
+        if !cache.allocate(&mut self.blocks, end, num_tokens) {
+            return false;
+        }
+        if end > start {
+            *self.in_step(step_number) = self.push_rows(start..end, step);
+            self.scheduled = end;
+            self.last_step = step_number;
+            self.cache_full_blocks(cache);
         }
         true
     }
 
-    /// Adds up to `budget` tokens and `logit_rows` to the step, and asks for a sample if they close
-    /// the gap. Neither is 0.
-    pub fn schedule(&mut self, budget: usize, logit_rows: usize, step: &mut Step, number: u64) {
-        let (sequence, start, len) = (&self.sequence, self.scheduled, self.len());
-        let mut end = start + self.gap().min(budget);
-        let first_scored = start.max(sequence.unscored.start);
-        if first_scored < sequence.unscored.end {
-            end = end.min(first_scored + logit_rows);
-        }
-        if end > start && end == len && !sequence.edits_fit(len, step) {
-            end -= 1;
-        }
-        if end == start {
-            return;
-        }
-        let inputs = (start..end).map(|position| {
+    /// Appends the rows, with logit rows for those that score the prompt or end the sequence so far.
+    fn push_rows(&self, positions: Range<usize>, step: &mut Step) -> InFlight {
+        let sequence = &self.sequence;
+        let Range { start, end } = positions;
+        let inputs = positions.map(|position| {
             let known = sequence.tokens.get(position);
             known.map_or(Input::LastSample(self.slot), |&token| Input::Token(token))
         });
-        step.push_span(inputs, start, &self.blocks);
+        step.push_span(inputs, start, self.blocks.tables());
 
-        let (first_result, num_rows) = (step.logit_rows.len(), step.num_tokens());
-        step.logit_rows.extend((first_scored..end.min(sequence.unscored.end)).map(|position| {
-            LogitRow {
-                row: num_rows - (end - position),
+        let first_result = step.logit_rows.len();
+        for position in start.max(sequence.unscored.start)..end.min(sequence.unscored.end) {
+            step.logit_rows.push(LogitRow {
+                row: step.num_tokens() - (end - position),
                 slot: self.slot,
                 sampling: Sampling { logprobs: sequence.sampling.logprobs, ..Sampling::GREEDY },
-                edits: None,
+                processors: None,
                 target: Some(sequence.tokens[position + 1]),
-            }
-        }));
+            });
+        }
         let scores = first_result..step.logit_rows.len();
-        let sample = (end == len).then_some(scores.end);
+        let sample = (end == self.len()).then_some(scores.end);
         if sample.is_some() {
-            let edits = sequence.edits(len, step);
-            step.sample_last_row(self.slot, sequence.sampling, edits);
-            step.num_decoding += usize::from(end - start == 1 && len > sequence.prompt_len);
+            let processors = sequence.processors(end, step);
+            step.sample_last_row(self.slot, sequence.sampling, processors);
+            step.num_decoding += usize::from(end - start == 1 && end > sequence.prompt_len);
         }
-        (self.scheduled, self.last_step) = (end, number);
-        *self.awaited_in(number) = Awaited { scores, sample, computed: end };
+        InFlight { scores, sample, computed: end }
     }
 
-    pub fn awaited_in(&mut self, step_number: u64) -> &mut Awaited {
-        &mut self.awaited[step_number as usize % MAX_STEPS_IN_FLIGHT]
+    pub fn in_step(&mut self, step_number: u64) -> &mut InFlight {
+        &mut self.in_flight[step_number as usize % MAX_STEPS_IN_FLIGHT]
     }
 
-    /// Offers each block whose tokens are all known and scheduled to the prefix cache. Not waiting
-    /// for the step to run is what lets requests that arrive together share a prefix.
-    pub fn publish(&mut self, pool: &mut BlockPool) {
+    /// Takes its own results out of those of a completed step.
+    pub fn update(
+        &mut self,
+        part: InFlight,
+        samples: &mut [Option<Sample>],
+        cache: &mut KvCache,
+        events: &mut Vec<(RequestId, Event)>,
+    ) -> Outcome {
+        let id = self.sequence.id;
+        for score in &mut samples[part.scores] {
+            let Some(score) = score.take() else { return Outcome::NonFiniteLogits };
+            if let Some(scores) = self.sequence.append_score(score) {
+                events.push((id, Event::Scored(scores)));
+            }
+        }
+        cache.slide_windows(&mut self.blocks, part.computed);
+
+        let Some(index) = part.sample else { return Outcome::Continues };
+        let Some(sample) = samples[index].take() else { return Outcome::NonFiniteLogits };
+        let finish = self.sequence.append(sample.token);
+        self.cache_full_blocks(cache);
+        events.push((id, Event::Token { sample, finish }));
+        if finish.is_some() { Outcome::Finished } else { Outcome::Continues }
+    }
+
+    /// Goes on after the blocks that an import has filled.
+    pub fn resume_after_import(&mut self, cache: &mut KvCache) {
+        self.scheduled = self.sequence.importable();
+        self.has_reused = true;
+        self.cache_full_blocks(cache);
+    }
+
+    /// Gives up the blocks that an import has failed to fill, and starts from the prefix cache.
+    pub fn restart_after_import(&mut self, cache: &mut KvCache) {
+        let hit = cache.lookup(self.sequence.reusable());
+        self.scheduled = hit.num_tokens;
+        self.has_reused = hit.num_tokens > 0;
+        let blocks = cache.acquire(hit, self.sequence.prompt_len);
+        cache.free(std::mem::replace(&mut self.blocks, blocks));
+    }
+
+    /// A block is cached once its tokens are known and scheduled. Not waiting for the step to run is
+    /// what lets requests that arrive together share a prefix.
+    fn cache_full_blocks(&mut self, cache: &mut KvCache) {
         let tokens = &self.sequence.tokens;
-        let (full, _) = tokens[..self.scheduled.min(tokens.len())].as_chunks();
-        for (&block, tokens) in self.blocks.iter().zip(full).skip(self.published) {
-            self.prefix = pool.publish(block, self.prefix, tokens);
-        }
-        self.published = full.len();
+        cache.cache_full_blocks(&mut self.blocks, &tokens[..self.scheduled.min(tokens.len())]);
     }
 }

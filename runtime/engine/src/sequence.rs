@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use crate::{
-    BLOCK_SIZE, Edits, Finish, Handoff, Mask, Request, RequestId, Rules, Sample, Sampling, Step,
-    TokenId,
+    BLOCK_SIZE, Finish, KvTransfer, LogitsProcessors, Mask, Request, RequestId, RowProcessors,
+    Sample, Sampling, Step, TokenId,
 };
 
 /// Which tokens a grammar allows next.
-enum Guide {
-    Free,
+enum GrammarState {
+    Unconstrained,
     Allows(Mask),
-    /// The caller has yet to say, having only just seen the last token.
-    Awaited,
+    /// The caller is still computing the mask that follows the latest token.
+    AwaitingMask,
 }
 
 /// What survives a preemption.
@@ -21,7 +21,7 @@ pub(crate) struct Sequence {
     /// The prompt, then every sampled token that the host has seen.
     pub tokens: Vec<TokenId>,
     pub was_preempted: bool,
-    /// Off once it has failed on blocks from the cache.
+    /// False once it has had non-finite logits on blocks from the cache.
     pub may_reuse: bool,
     /// The tokens that it will find in the cache, as estimated on arrival. Only routing uses this.
     pub expected_reuse: usize,
@@ -30,12 +30,12 @@ pub(crate) struct Sequence {
     pub sampling: Sampling,
     /// The positions whose logits have yet to score the prompt's next token.
     pub unscored: Range<usize>,
-    /// While it runs with one, its blocks are on loan.
-    pub handoff: Option<Handoff>,
+    /// Cleared when the transfer ends or turns out to be needless, and when the sequence stops running.
+    pub kv_transfer: Option<KvTransfer>,
     scores: Vec<Sample>,
     stop_tokens: Vec<TokenId>,
-    rules: Rules,
-    guide: Guide,
+    logits_processors: LogitsProcessors,
+    grammar: GrammarState,
 }
 
 impl Sequence {
@@ -45,10 +45,10 @@ impl Sequence {
             max_tokens,
             mut stop_tokens,
             sampling,
-            rules,
+            logits_processors,
             mask,
             scores_prompt,
-            handoff,
+            kv_transfer,
         } = request;
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
@@ -58,15 +58,15 @@ impl Sequence {
             may_reuse: true,
             expected_reuse,
             prompt_len: prompt.len(),
-            max_len: prompt.len() + max_tokens,
+            max_len: prompt.len().saturating_add(max_tokens),
             sampling,
             unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 },
-            handoff,
+            kv_transfer,
             scores: Vec::new(),
             tokens: prompt,
             stop_tokens,
-            rules,
-            guide: mask.map_or(Guide::Free, Guide::Allows),
+            logits_processors,
+            grammar: mask.map_or(GrammarState::Unconstrained, GrammarState::Allows),
         }
     }
 
@@ -84,9 +84,14 @@ impl Sequence {
         self.reusable().len().saturating_sub(1) / BLOCK_SIZE * BLOCK_SIZE
     }
 
-    /// Whether it would ask for blocks, if it found `cached` tokens.
+    /// Whether it waits for remote KV, if it is running.
+    pub fn is_importing(&self) -> bool {
+        matches!(self.kv_transfer, Some(KvTransfer::Import { .. }))
+    }
+
+    /// Whether it would import blocks if it found `cached` tokens in the prefix cache.
     pub fn imports_after(&self, cached: usize) -> bool {
-        matches!(self.handoff, Some(Handoff::Import { min_tokens })
+        matches!(self.kv_transfer, Some(KvTransfer::Import { min_tokens })
             if self.importable() > cached && self.tokens.len() - cached > min_tokens)
     }
 
@@ -99,9 +104,9 @@ impl Sequence {
 
     pub fn append(&mut self, token: TokenId) -> Option<Finish> {
         self.tokens.push(token);
-        self.rules.count_generated(token);
-        if let Guide::Allows(_) = self.guide {
-            self.guide = Guide::Awaited;
+        self.logits_processors.count_generated(token);
+        if let GrammarState::Allows(_) = self.grammar {
+            self.grammar = GrammarState::AwaitingMask;
         }
         if self.stop_tokens.contains(&token) {
             Some(Finish::Stop)
@@ -111,35 +116,41 @@ impl Sequence {
     }
 
     pub fn awaits_mask(&self) -> bool {
-        matches!(self.guide, Guide::Awaited)
+        matches!(self.grammar, GrammarState::AwaitingMask)
     }
 
     pub fn set_mask(&mut self, mask: Mask) {
         if self.awaits_mask() {
-            self.guide = Guide::Allows(mask);
+            self.grammar = GrammarState::Allows(mask);
         }
     }
 
     /// Whether it is known what may follow `len` tokens, of which the last may be in flight.
     pub fn may_sample_after(&self, len: usize) -> bool {
-        match self.guide {
-            Guide::Free => true,
-            Guide::Allows(_) => len == self.tokens.len(),
-            Guide::Awaited => false,
+        match self.grammar {
+            GrammarState::Unconstrained => true,
+            GrammarState::Allows(_) => len == self.tokens.len(),
+            GrammarState::AwaitingMask => false,
         }
     }
 
     fn banned_after(&self, len: usize) -> &[TokenId] {
-        if len - self.prompt_len < self.rules.min_tokens { &self.stop_tokens } else { &[] }
+        if len - self.prompt_len < self.logits_processors.min_tokens {
+            &self.stop_tokens
+        } else {
+            &[]
+        }
     }
 
-    pub fn edits_fit(&self, len: usize, step: &Step) -> bool {
-        self.rules.fits(self.banned_after(len), step)
+    /// Whether `step` has room for what [`Self::processors`] would add to it.
+    pub fn processors_fit(&self, len: usize, step: &Step) -> bool {
+        self.logits_processors.fits(self.banned_after(len), step)
     }
 
-    /// For the token that follows `len` others.
-    pub fn edits(&self, len: usize, step: &mut Step) -> Option<Edits> {
-        let mask = if let Guide::Allows(mask) = &self.guide { Some(&mask[..]) } else { None };
-        self.rules.edits(self.banned_after(len), mask, step)
+    /// The logits processors for the token that follows `len` others.
+    pub fn processors(&self, len: usize, step: &mut Step) -> Option<RowProcessors> {
+        let mask =
+            if let GrammarState::Allows(mask) = &self.grammar { Some(&mask[..]) } else { None };
+        self.logits_processors.for_row(self.banned_after(len), mask, step)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Adjustment, BLOCK_SIZE, BlockId, Edits, Sampling, Slot, TokenId};
+use crate::{BLOCK_SIZE, BlockId, BlockTable, RowProcessors, Sampling, Slot, TokenEntry, TokenId};
 
 /// A flat batch with one row per token. Prompt chunks and decoding sequences look alike.
 ///
@@ -12,16 +12,14 @@ use crate::{Adjustment, BLOCK_SIZE, BlockId, Edits, Sampling, Slot, TokenId};
 pub struct Step {
     pub inputs: Vec<Input>,
     pub positions: Vec<u32>,
-    /// Where each row's key and value go: `block * BLOCK_SIZE + offset`.
-    pub kv_slots: Vec<u32>,
     pub spans: Vec<Span>,
-    /// The spans' block tables, end to end.
-    pub block_tables: Vec<BlockId>,
+    /// One for each of the model's cache groups. A step without spans may have none.
+    pub cache_groups: Vec<GroupTables>,
     /// The rows to sample from, no more than [`Limits::max_num_seqs`](crate::Limits). The device
     /// answers with one result for each, in this order.
     pub logit_rows: Vec<LogitRow>,
-    /// What the logit rows' [`Edits`] refer to, end to end.
-    pub adjustments: Vec<Adjustment>,
+    /// What the logit rows' [`RowProcessors`] refer to, end to end.
+    pub token_entries: Vec<TokenEntry>,
     pub masks: Vec<u32>,
     /// How many of the spans are one generated token, and not part of a prompt or a recompute.
     pub num_decoding: usize,
@@ -43,8 +41,44 @@ pub struct Span {
     pub rows: Range<usize>,
     /// Tokens already in the KV cache, which is also the position of the first row.
     pub cached: usize,
-    /// Its entries in [`Step::block_tables`]; they cover the cached tokens and the rows.
-    pub table: Range<usize>,
+}
+
+/// One cache group's part of a step.
+#[derive(Debug, Clone, Default)]
+pub struct GroupTables {
+    /// Where each row's key and value go: `block * BLOCK_SIZE + offset`.
+    pub kv_slots: Vec<u32>,
+    /// The spans' block tables, end to end. Each runs from the span's
+    /// [`first_block`](crate::CacheGroup::first_block) to the block of its last row.
+    pub blocks: Vec<BlockId>,
+    /// Where each span's table starts in `blocks`.
+    pub starts: Vec<usize>,
+}
+
+impl GroupTables {
+    /// The block table of the span with that index.
+    pub fn of_span(&self, span: usize) -> &[BlockId] {
+        let end = self.starts.get(span + 1).copied().unwrap_or(self.blocks.len());
+        &self.blocks[self.starts[span]..end]
+    }
+
+    #[inline]
+    fn push(&mut self, positions: Range<usize>, table: &BlockTable) {
+        let first = table.group.first_block(positions.start) - table.first_block;
+        let end = positions.end.div_ceil(BLOCK_SIZE) - table.first_block;
+        self.starts.push(self.blocks.len());
+        self.blocks.extend_from_slice(&table.blocks[first..end]);
+        for position in positions {
+            let block = table.blocks[position / BLOCK_SIZE - table.first_block] as usize;
+            self.kv_slots.push((block * BLOCK_SIZE + position % BLOCK_SIZE) as u32);
+        }
+    }
+
+    fn copy_from(&mut self, other: &Self) {
+        self.kv_slots.clone_from(&other.kv_slots);
+        self.blocks.clone_from(&other.blocks);
+        self.starts.clone_from(&other.starts);
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -52,23 +86,9 @@ pub struct LogitRow {
     pub row: usize,
     pub slot: Slot,
     pub sampling: Sampling,
-    pub edits: Option<Edits>,
+    pub processors: Option<RowProcessors>,
     /// Reported in place of a drawn token, for its logprob. The slot's last sample stays as it is.
     pub target: Option<TokenId>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Sample {
-    pub token: TokenId,
-    pub logprobs: Option<Logprobs>,
-}
-
-/// Of the model's own distribution, before edits, temperature and any cut.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Logprobs {
-    pub chosen: f32,
-    /// Likeliest first.
-    pub top: Vec<(TokenId, f32)>,
 }
 
 impl Step {
@@ -86,22 +106,23 @@ impl Step {
         let Self {
             inputs,
             positions,
-            kv_slots,
             spans,
-            block_tables,
+            cache_groups,
             logit_rows,
-            adjustments,
+            token_entries,
             masks,
             num_decoding,
             group_tokens,
         } = other;
         self.inputs.clone_from(inputs);
         self.positions.clone_from(positions);
-        self.kv_slots.clone_from(kv_slots);
         self.spans.clone_from(spans);
-        self.block_tables.clone_from(block_tables);
+        self.reserve_groups(cache_groups.len());
+        for (index, tables) in self.cache_groups.iter_mut().enumerate() {
+            tables.copy_from(cache_groups.get(index).unwrap_or(&GroupTables::default()));
+        }
         self.logit_rows.clone_from(logit_rows);
-        self.adjustments.clone_from(adjustments);
+        self.token_entries.clone_from(token_entries);
         self.masks.clone_from(masks);
         self.num_decoding = *num_decoding;
         self.group_tokens.clone_from(group_tokens);
@@ -111,30 +132,41 @@ impl Step {
         self.copy_from(&Self::default());
     }
 
-    /// Appends rows for `inputs`, which follow `cached` tokens in a sequence that owns `blocks`.
+    /// Appends rows for `inputs`, which follow `cached` tokens. The sequence has one of `tables`
+    /// for each cache group.
     pub fn push_span(
         &mut self,
         inputs: impl IntoIterator<Item = Input>,
         cached: usize,
-        blocks: &[BlockId],
+        tables: &[BlockTable],
     ) {
         let first_row = self.inputs.len();
         self.inputs.extend(inputs);
         let rows = first_row..self.inputs.len();
-        let end = cached + rows.len();
-        for position in cached..end {
-            let block = blocks[position / BLOCK_SIZE] as usize;
-            self.positions.push(position as u32);
-            self.kv_slots.push((block * BLOCK_SIZE + position % BLOCK_SIZE) as u32);
+        let positions = cached..cached + rows.len();
+        self.positions.extend(positions.clone().map(|position| position as u32));
+        self.reserve_groups(tables.len());
+        for (group, table) in self.cache_groups.iter_mut().zip(tables) {
+            group.push(positions.clone(), table);
         }
-        let first_block = self.block_tables.len();
-        self.block_tables.extend(&blocks[..end.div_ceil(BLOCK_SIZE)]);
-        self.spans.push(Span { rows, cached, table: first_block..self.block_tables.len() });
+        self.spans.push(Span { rows, cached });
+    }
+
+    fn reserve_groups(&mut self, count: usize) {
+        if self.cache_groups.len() < count {
+            self.cache_groups.resize_with(count, GroupTables::default);
+        }
     }
 
     /// Asks for a sample from the row that was appended last.
-    pub fn sample_last_row(&mut self, slot: Slot, sampling: Sampling, edits: Option<Edits>) {
+    #[inline]
+    pub fn sample_last_row(
+        &mut self,
+        slot: Slot,
+        sampling: Sampling,
+        processors: Option<RowProcessors>,
+    ) {
         let row = self.num_tokens() - 1;
-        self.logit_rows.push(LogitRow { row, slot, sampling, edits, target: None });
+        self.logit_rows.push(LogitRow { row, slot, sampling, processors, target: None });
     }
 }

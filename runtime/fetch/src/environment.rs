@@ -24,6 +24,16 @@ pub fn path(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+/// A path in which `~` and `$NAME` are expanded, as `huggingface_hub` does: a Dockerfile or a pod's
+/// `env` sets them with no shell in between.
+pub fn expanded_path(name: &str) -> Option<PathBuf> {
+    let path = path(name)?;
+    let Some(text) = path.to_str() else { return Some(path) };
+    let home = || env::home_dir()?.into_os_string().into_string().ok();
+    let expanded = shellexpand::full_with_context_no_errors(text, home, |name| env::var(name).ok());
+    Some(expanded.as_ref().into())
+}
+
 pub fn endpoint(name: &str) -> Result<Option<Url>> {
     let parse = |text: String| {
         let url = Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));

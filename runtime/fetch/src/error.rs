@@ -29,8 +29,16 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    /// How long the other side has asked us to wait.
-    pub(crate) retry_after: Option<Duration>,
+    pub(crate) remedy: Option<Remedy>,
+}
+
+/// What can be done about an error, beyond what its kind implies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Remedy {
+    /// The other side has asked us to wait this long.
+    RetryAfter(Duration),
+    /// The model in the cache may be served, although this is no outage.
+    UseCache,
 }
 
 impl Error {
@@ -40,6 +48,10 @@ impl Error {
 
     pub(crate) fn about(self, subject: &str) -> Self {
         Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn with_remedy(self, remedy: Option<Remedy>) -> Self {
+        Self { remedy, ..self }
     }
 
     pub(crate) fn invalid_model(cause: anyhow::Error) -> Self {
@@ -60,6 +72,6 @@ impl Error {
 
 impl ErrorKind {
     pub(crate) fn because(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into(), retry_after: None }
+        Error { kind: self, message: message.into(), remedy: None }
     }
 }

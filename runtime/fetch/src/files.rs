@@ -9,6 +9,7 @@ use inferrum_model::{
 };
 
 use crate::error::{Error, Result};
+use crate::remote::is_word;
 
 /// How much of a model to fetch.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,12 +19,33 @@ pub enum Contents {
     WithoutWeights,
 }
 
-pub const OPTIONAL: [&str; 4] =
+const OPTIONAL: [&str; 4] =
     [TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_FILE];
+
+/// Where `save_pretrained` puts each chat template that has a name.
+pub const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+
+/// The chat templates that serving reads besides `chat_template.jinja`. They are asked for by name,
+/// so that a mirror which cannot list a folder gives the same prompts as the hub.
+const EXTRA_TEMPLATES: [&str; 3] = [
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+];
 
 /// All but the shards, which the index names.
 pub fn fixed_names() -> impl Iterator<Item = &'static str> {
-    [CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE].into_iter().chain(OPTIONAL)
+    let required = [CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE];
+    required.into_iter().chain(OPTIONAL).chain(EXTRA_TEMPLATES)
+}
+
+/// Whether `path`, which comes from a listing, is a chat template other than `chat_template.jinja`.
+/// If so, it stays inside the model's folder.
+pub fn is_extra_template(path: &str) -> bool {
+    match path.split_once('/') {
+        Some((TEMPLATE_FOLDER, name)) => is_word(name) && name.ends_with(".jinja"),
+        _ => EXTRA_TEMPLATES.contains(&path),
+    }
 }
 
 /// The shards that the index in `folder` names.

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::ErrorKind::Unavailable;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 
 pub trait Remote {
     /// For messages: "the hub".
@@ -19,10 +19,16 @@ pub trait Remote {
     /// Whether a revision's files can be overwritten while they are being fetched.
     const IS_MUTABLE: bool;
 
-    fn patience(&self) -> Patience;
+    fn timeouts(&self) -> Timeouts;
 
     /// The current revision, to which `find` and `read` refer from now on.
     async fn pin(&mut self) -> Result<String>;
+
+    /// The current revision's name in a cache that was filled without the extra chat templates.
+    fn revision_without_extra_templates(&self) -> String;
+
+    /// The paths of the files in the folder of additional chat templates.
+    async fn list_templates(&self) -> Vec<String>;
 
     async fn find(&self, name: &str) -> Result<Option<RemoteFile>>;
 
@@ -46,14 +52,14 @@ pub struct Body {
 
 /// How long a server may be silent.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     /// When it is asked about a file.
     pub lookup: Duration,
     /// When it is sending one.
     pub transfer: Duration,
 }
 
-impl Default for Patience {
+impl Default for Timeouts {
     fn default() -> Self {
         Self { lookup: Duration::from_secs(20), transfer: Duration::from_secs(60) }
     }
@@ -75,15 +81,19 @@ pub struct Retries(u32);
 impl Retries {
     const MOST: u32 = 4;
     const FIRST_PAUSE: Duration = Duration::from_millis(500);
-    const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+    /// Twice the five minutes over which the hub counts requests.
+    const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
     /// Waits until it is time to try again, or gives `error` back.
     pub async fn after(&mut self, error: Error) -> Result<()> {
         if error.kind() != Unavailable || self.0 == Self::MOST {
             return Err(error);
         }
-        let pause = Self::FIRST_PAUSE * (1 << self.0);
-        let pause = error.retry_after.unwrap_or_default().clamp(pause, Self::LONGEST_PAUSE);
+        let backoff = Self::FIRST_PAUSE * (1 << self.0);
+        let pause = match error.remedy {
+            Some(Remedy::RetryAfter(asked)) => asked.clamp(backoff, Self::LONGEST_PAUSE),
+            _ => backoff,
+        };
         warn!("{error}; trying again in {pause:?}");
         self.0 += 1;
         sleep(pause).await;

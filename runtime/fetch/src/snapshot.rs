@@ -1,17 +1,17 @@
 //! Brings the files of one revision into the cache, or falls back on those of the last one.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::HumanBytes;
-use inferrum_model::{CONFIG_FILE, Config, TOKENIZER_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE};
+use inferrum_model::{CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE};
 use tracing::{info, warn};
 
-use crate::ErrorKind::{InvalidSettings, NotFound, Unavailable};
+use crate::ErrorKind::{self, DiskFull, InvalidSettings, NotFound, Unavailable};
 use crate::cache::{Cache, Writer};
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::files::Contents;
 use crate::progress::Progress;
 use crate::remote::{Remote, RemoteFile, Retries, within};
@@ -22,27 +22,65 @@ const PARALLEL_LOOKUPS: usize = 16;
 /// How often a download starts, if its files keep changing.
 const ROUNDS: usize = 3;
 
-pub async fn fetch<R: Remote>(mut remote: R, cache: &Cache, contents: Contents) -> Result<PathBuf> {
-    cache.share();
-    let error = match current(&mut remote, cache, contents).await {
-        Ok(folder) => return Ok(folder),
-        Err(error) => error,
-    };
-    match cache.last_complete() {
-        // The second is a certificate that is not trusted, as behind a captive portal.
-        Some(folder) if matches!(error.kind(), Unavailable | InvalidSettings) => {
-            warn!("{error}; using the model in the cache");
-            Ok(folder)
-        }
-        _ => Err(error),
+/// What the caller wants of a model.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub contents: Contents,
+    /// Gets the snapshot's folder once config.json is in it, and may refuse the model.
+    pub check: &'a dyn Fn(&Path) -> anyhow::Result<()>,
+}
+
+enum Failure {
+    Fetch(Error),
+    /// The error of the caller's check. No cache makes up for it, whatever its type.
+    Check(anyhow::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Fetch(error)
     }
 }
 
-async fn current<R: Remote>(remote: &mut R, cache: &Cache, contents: Contents) -> Result<PathBuf> {
+pub async fn fetch<R: Remote>(
+    mut remote: R,
+    cache: &Cache,
+    request: Request<'_>,
+) -> anyhow::Result<PathBuf> {
+    cache.share();
+    let error = match current(&mut remote, cache, request).await {
+        Ok(folder) => return Ok(folder),
+        Err(Failure::Check(error)) => return Err(error),
+        Err(Failure::Fetch(error)) => error,
+    };
+    let may_be_served = |folder: &PathBuf| match error.kind() {
+        // The second is a certificate that is not trusted, as behind a captive portal.
+        Unavailable | InvalidSettings => true,
+        // A cache that cannot be written is still current if it lacks only the extra templates.
+        ErrorKind::Cache | DiskFull => {
+            *folder == cache.snapshot(&remote.revision_without_extra_templates())
+        }
+        _ => error.remedy == Some(Remedy::UseCache),
+    };
+    let Some(folder) = cache.last_complete().filter(may_be_served) else {
+        return Err(error.into());
+    };
+    warn!("{error}; using the model in the cache");
+    Ok(folder)
+}
+
+async fn current<R: Remote>(
+    remote: &mut R,
+    cache: &Cache,
+    request: Request<'_>,
+) -> Result<PathBuf, Failure> {
     // With a model to fall back on, an outage should delay the start as little as it can.
-    let mut revision = pin(remote, cache.last_complete().is_none()).await?;
+    let cached = cache.last_complete();
+    let mut revision = pin(remote, cached.is_none()).await?;
     for _ in 0..ROUNDS {
-        let result = Snapshot { remote: &*remote, cache, revision: &revision }.fill(contents).await;
+        let is_cached = cached == Some(cache.snapshot(&revision));
+        let snapshot = Snapshot { remote: &*remote, cache, revision: &revision, is_cached };
+        let result = snapshot.fill(request).await;
         if R::IS_MUTABLE
             && let Ok(latest) = pin(remote, false).await
             && latest != revision
@@ -53,20 +91,20 @@ async fn current<R: Remote>(remote: &mut R, cache: &Cache, contents: Contents) -
         }
         result?;
         // The reference must go on leading to a snapshot that can be served.
-        if contents == Contents::Whole
+        if request.contents == Contents::Whole
             && let Err(error) = cache.remember(&revision).await
         {
             warn!("{error}; the model may not start while {} is down", R::NAME);
         }
         return Ok(cache.snapshot(&revision));
     }
-    Err(Unavailable.because("the model's files keep changing"))
+    Err(Unavailable.because("the model's files keep changing").into())
 }
 
 async fn pin<R: Remote>(remote: &mut R, insist: bool) -> Result<String> {
     let mut retries = Retries::default();
     loop {
-        match within::<R, _>(remote.patience().lookup, remote.pin()).await {
+        match within::<R, _>(remote.timeouts().lookup, remote.pin()).await {
             Err(error) if insist => retries.after(error).await?,
             result => return result,
         }
@@ -77,10 +115,12 @@ struct Snapshot<'a, R> {
     remote: &'a R,
     cache: &'a Cache,
     revision: &'a str,
+    /// It was once fetched whole, so a lookup that fails is not worth waiting for.
+    is_cached: bool,
 }
 
 impl<R: Remote> Snapshot<'_, R> {
-    async fn fill(&self, contents: Contents) -> Result<()> {
+    async fn fill(&self, request: Request<'_>) -> Result<(), Failure> {
         let folder = self.cache.snapshot(self.revision);
         let found = try_join_all(files::fixed_names().map(|name| self.find(name))).await?;
         let mut small: BTreeMap<_, _> =
@@ -89,11 +129,16 @@ impl<R: Remote> Snapshot<'_, R> {
 
         let config = small.remove(CONFIG_FILE).ok_or_else(|| absent(CONFIG_FILE))?;
         self.store(vec![config], false).await?;
-        // An unsupported model is refused before anything large is fetched.
-        Config::load(&folder).map_err(Error::invalid_model)?;
-        if contents == Contents::WithoutWeights {
+        (request.check)(&folder).map_err(Failure::Check)?;
+
+        for name in self.remote.list_templates().await {
+            if files::is_extra_template(&name) && !small.contains_key(&name) {
+                small.extend(self.find(&name).await?.map(|file| (name, file)));
+            }
+        }
+        if request.contents == Contents::WithoutWeights {
             small.retain(|name, _| name != WEIGHTS_FILE && name != WEIGHTS_INDEX_FILE);
-            return self.store(small.into_values().collect(), false).await;
+            return Ok(self.store(small.into_values().collect(), false).await?);
         }
 
         small.get(TOKENIZER_FILE).ok_or_else(|| absent(TOKENIZER_FILE))?;
@@ -101,7 +146,7 @@ impl<R: Remote> Snapshot<'_, R> {
         if single.is_some() {
             small.remove(WEIGHTS_INDEX_FILE);
         } else if !small.contains_key(WEIGHTS_INDEX_FILE) {
-            return Err(absent(&format!("{WEIGHTS_FILE} or {WEIGHTS_INDEX_FILE}")));
+            return Err(absent(&format!("{WEIGHTS_FILE} or {WEIGHTS_INDEX_FILE}")).into());
         }
         self.store(small.into_values().collect(), false).await?;
 
@@ -114,13 +159,14 @@ impl<R: Remote> Snapshot<'_, R> {
                 lookups.buffered(PARALLEL_LOOKUPS).try_collect().await?
             }
         };
-        self.store(weights, true).await
+        Ok(self.store(weights, true).await?)
     }
 
     async fn find(&self, name: &str) -> Result<Option<RemoteFile>> {
         let mut retries = Retries::default();
         loop {
-            match within::<R, _>(self.remote.patience().lookup, self.remote.find(name)).await {
+            match within::<R, _>(self.remote.timeouts().lookup, self.remote.find(name)).await {
+                Err(error) if self.is_cached => return Err(error.about(name)),
                 Err(error) => retries.after(error.about(name)).await?,
                 found => return found,
             }

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::files::Contents;
 use crate::hub::Repository;
 use crate::s3::Prefix;
+use crate::snapshot::Request;
 
 #[derive(Debug, PartialEq)]
 pub enum Source {
@@ -50,23 +51,34 @@ impl Source {
 
     /// The folder with the model's files, downloaded if need be. A download into a cache that is
     /// shared with other users loosens the umask of the process to match.
-    pub async fn fetch(self) -> anyhow::Result<PathBuf> {
-        self.fetch_contents(Contents::Whole).await
+    ///
+    /// A download gives `check` its folder as soon as config.json is there, so that a model can be
+    /// refused before anything large is fetched. The error of `check` comes back with its type, and
+    /// every other error is an [`Error`](crate::Error). A local folder is not checked, nor is a
+    /// model that comes from the cache because its source is out of reach.
+    pub async fn fetch(
+        self,
+        check: impl Fn(&Path) -> anyhow::Result<()>,
+    ) -> anyhow::Result<PathBuf> {
+        self.fetch_as(Request { contents: Contents::Whole, check: &check }).await
     }
 
     /// Like [`Self::fetch`], for a model that needs only its config.
-    pub async fn fetch_without_weights(self) -> anyhow::Result<PathBuf> {
-        self.fetch_contents(Contents::WithoutWeights).await
+    pub async fn fetch_without_weights(
+        self,
+        check: impl Fn(&Path) -> anyhow::Result<()>,
+    ) -> anyhow::Result<PathBuf> {
+        self.fetch_as(Request { contents: Contents::WithoutWeights, check: &check }).await
     }
 
-    async fn fetch_contents(self, contents: Contents) -> anyhow::Result<PathBuf> {
+    async fn fetch_as(self, request: Request<'_>) -> anyhow::Result<PathBuf> {
         match self {
             Self::Folder(folder) => Ok(folder),
             Self::Hub(model) => {
-                model.fetch(contents).await.with_context(|| format!("cannot get {model}"))
+                model.fetch(request).await.with_context(|| format!("cannot get {model}"))
             }
             Self::S3(model) => {
-                model.fetch(contents).await.with_context(|| format!("cannot get {model}"))
+                model.fetch(request).await.with_context(|| format!("cannot get {model}"))
             }
         }
     }

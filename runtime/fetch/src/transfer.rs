@@ -121,9 +121,10 @@ impl<R: Remote> Transfer<'_, R> {
 
     /// Goes on after the bytes that `share` has, and leaves it at those that can be kept.
     async fn attempt(&self, piece: &Range<u64>, share: &mut Share<'_>) -> Result<(), Stop> {
-        let (patience, length) = (self.remote.patience().transfer, piece.end - piece.start);
+        let timeout = self.remote.timeouts().transfer;
+        let length = piece.end - piece.start;
         let rest = piece.start + share.bytes()..piece.end;
-        let mut body = within::<R, _>(patience, self.remote.read(self.file, rest)).await?;
+        let mut body = within::<R, _>(timeout, self.remote.read(self.file, rest)).await?;
         if body.is_whole_file {
             if length != self.file.size {
                 return Err(Stop::RangesIgnored);
@@ -132,7 +133,7 @@ impl<R: Remote> Transfer<'_, R> {
         }
         let (kept, mut buffer) = (share.bytes(), Vec::new());
         let ending = loop {
-            let chunk = match within::<R, _>(patience, body.chunks.try_next()).await {
+            let chunk = match within::<R, _>(timeout, body.chunks.try_next()).await {
                 Ok(Some(chunk)) => chunk,
                 ending => break ending.map(drop),
             };

@@ -6,7 +6,7 @@ use inferrum_engine::BlockId;
 /// Copies whole blocks, while the device goes on with its steps. No step in flight may write the
 /// blocks that are read, or use those that are written.
 ///
-/// A block's bytes are its pages, layer by layer, as the back end lays them out.
+/// A block's bytes are its pages, one from each region of the [`CacheLayout`](crate::CacheLayout).
 pub trait KvBlocks: Send {
     fn format(&self) -> KvFormat;
 

@@ -34,6 +34,12 @@ impl Fields<'_> {
         self.required(name, Some(false))
     }
 
+    /// Refuses a feature that is not implemented, unless its field is absent, `null` or `false`.
+    pub(crate) fn refuse(self, name: &str) -> Result<()> {
+        ensure!(!self.has(name) || self.0[name] == false, "{name} is not supported");
+        Ok(())
+    }
+
     pub(crate) fn positive(self, name: &str, default: Option<f32>) -> Result<f32> {
         let value = self.required(name, default)?;
         ensure!(value > 0.0 && value.is_finite(), "{name} must be above 0, not {value}");
@@ -46,7 +52,11 @@ impl Fields<'_> {
         Ok(size)
     }
 
-    fn required<T: DeserializeOwned>(self, name: &str, default: Option<T>) -> Result<T> {
+    pub(crate) fn optional_size(self, name: &str) -> Result<Option<usize>> {
+        self.has(name).then(|| self.size(name, None)).transpose()
+    }
+
+    pub(crate) fn required<T: DeserializeOwned>(self, name: &str, default: Option<T>) -> Result<T> {
         self.get(name)?.or(default).with_context(|| format!("{name} is missing"))
     }
 }

@@ -4,14 +4,17 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+
+use crate::python_json;
 
 pub const GENERATION_CONFIG_FILE: &str = "generation_config.json";
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
+pub const CHAT_TEMPLATE_JSON_FILE: &str = "chat_template.json";
+pub const ADDITIONAL_TEMPLATES_FOLDER: &str = "additional_chat_templates";
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
@@ -31,8 +34,8 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
+pub(crate) fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    python_json::parse_object(&read_text(path)?)
         .with_context(|| format!("{} is invalid", path.display()))
 }
 

@@ -1,41 +1,43 @@
-//! Checkpoint loading, the interface to a device, and the one decoder written against it.
+//! From a model's files to a forward pass.
+//!
+//! A [`Config`] finds its file in `families/`, which builds a [`ModelPlan`]: the operations and the
+//! weights of each layer. The [`Decoder`] has a back end build those operations, and runs them.
 
+mod backend;
 mod blocks;
-mod checkpoint;
+mod cache_layout;
 mod config;
 mod decoder;
 mod device;
-mod expert_weights;
-mod family;
+mod families;
 mod fields;
 mod files;
-mod layer_weights;
-mod layers;
-mod misfit;
-mod mixture;
+mod load_error;
 mod parallel;
-mod rope;
-mod source;
-mod tensor;
+mod plan;
+mod python_json;
+mod rank;
 mod weights;
 
+pub use backend::{Backend, Delta, Kernels, Loader, Rows};
 pub use blocks::{KvBlocks, KvFormat};
-pub use checkpoint::{Checkpoint, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, shard_names};
+pub use cache_layout::{CacheLayout, CacheSpec, LayerPages};
 pub use config::{CONFIG_FILE, Config};
-pub use decoder::{Company, Decoder};
-pub use device::{Device, Kernels, Loader, Rows, StepReport, Storage};
-pub use expert_weights::Expert;
-pub use family::Family;
+pub use decoder::{Collectives, Decoder};
+pub use device::{Device, StepReport};
 pub use fields::Fields;
 pub use files::{
-    CHAT_TEMPLATE_FILE, GENERATION_CONFIG_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE,
-    TOKENIZER_FILE, is_present, read_optional_json, read_text,
+    ADDITIONAL_TEMPLATES_FOLDER, CHAT_TEMPLATE_FILE, CHAT_TEMPLATE_JSON_FILE,
+    GENERATION_CONFIG_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, is_present,
+    read_optional_json, read_text,
 };
-pub use layer_weights::Heads;
-pub use layers::LayerKind;
-pub use misfit::Misfit;
-pub use mixture::{Activation, Mixture, Rank};
+pub use load_error::LoadError;
 pub use parallel::in_parallel;
-pub use rope::Rope;
-pub use tensor::{Dtype, Tensor};
-pub use weights::Weights;
+pub use plan::{
+    Activation, Attention, AttentionSpec, Expert, Ffn, FfnSpec, Heads, LayerPlan, Linear, Mlp,
+    MlpSpec, ModelPlan, Moe, MoeSpec, Norm, NormSpec, Norms, QkNorm, QueryScaling, Rope, Vector,
+};
+pub use rank::{Rank, Shard};
+pub use weights::{
+    Checkpoint, Dtype, Encoding, Tensor, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, shard_names,
+};

@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     let spans =
         (0..streams).map(|row| Span { rows: row..row + 1, cached: 4, table: 0..1 }).collect();
     let usage =
-        Usage { running: streams, held_blocks: streams, total_blocks: streams, ..Usage::default() };
+        Usage { running: streams, used_blocks: streams, total_blocks: streams, ..Usage::default() };
     let mut step = Step { spans, ..Step::default() };
     step.inputs.resize(streams, inferrum_engine::Input::Token(0));
     (step.positions, step.num_decoding) = (vec![4; streams], streams);

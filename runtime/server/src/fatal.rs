@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use inferrum_fetch::ErrorKind as Fetch;
-use inferrum_model::Misfit;
+use inferrum_model::LoadError;
 
 /// Kubernetes keeps this much of a termination message.
 const MAX_LINE_BYTES: usize = 4096;
@@ -47,11 +47,11 @@ impl Fatal {
                 Fetch::InvalidModel => Reason::UnsupportedModel,
             });
         let of_cause = error.chain().find_map(|cause| {
-            if let Some(misfit) = cause.downcast_ref::<Misfit>() {
-                return Some(match misfit {
-                    Misfit::Memory(_) => Reason::OutOfMemory,
-                    Misfit::Flag(_) => Reason::InvalidArguments,
-                    Misfit::Shape(_) => Reason::UnsupportedModel,
+            if let Some(load_error) = cause.downcast_ref::<LoadError>() {
+                return Some(match load_error {
+                    LoadError::Memory(_) => Reason::OutOfMemory,
+                    LoadError::Flag(_) => Reason::InvalidArguments,
+                    LoadError::Shape(_) => Reason::UnsupportedModel,
                 });
             }
             match cause.downcast_ref::<io::Error>().filter(|_| is_about_files)?.kind() {

@@ -4,14 +4,14 @@
 
 use std::sync::Arc;
 
-use inferrum_engine::{BlockId, Event, Finish, Sample, TokenId};
+use inferrum_engine::{Event, Finish, Sample, TokenId, TransferBlocks};
 use inferrum_text::{Grammar, ReplyParser};
 use tokio::task::spawn_blocking;
 
 use crate::deltas::{Delta, Failure, Sender};
 use crate::engine::Ticket;
 use crate::metrics::{ChoiceRecord, Ending, Stamp};
-use crate::prefill::Pool;
+use crate::prefill::PrefillClient;
 
 /// What makes a reply of one choice's tokens.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ pub struct Generation {
     ticket: Ticket,
     record: ChoiceRecord,
     reader: Reader,
-    pool: Option<Arc<Pool>>,
+    pool: Option<Arc<PrefillClient>>,
 }
 
 impl Generation {
@@ -38,7 +38,7 @@ impl Generation {
         ticket: Ticket,
         record: ChoiceRecord,
         reader: Reader,
-        pool: Option<Arc<Pool>>,
+        pool: Option<Arc<PrefillClient>>,
     ) -> Self {
         Self { choice, ticket, record, reader, pool }
     }
@@ -67,7 +67,9 @@ impl Generation {
                 (stamp, Event::Admitted { cached_tokens, evicted_blocks }) => {
                     self.record.admitted(stamp, cached_tokens, evicted_blocks);
                 }
-                (_, Event::Reserved { tokens, blocks }) => self.import(tokens, blocks).await?,
+                (_, Event::WaitingForRemoteKv { tokens, blocks }) => {
+                    self.import(tokens, blocks).await?;
+                }
                 (_, Event::Scored(scores)) => prompt_scores = scores,
                 (stamp, Event::Token { sample, finish }) => {
                     let token = sample.token;
@@ -80,28 +82,35 @@ impl Generation {
                     self.follow_grammar(token).await.map_err(Failure::Grammar)?;
                 }
                 (_, Event::Failed) => return Err(Failure::NonFiniteLogits),
-                (_, Event::Preempted | Event::Resumed | Event::Recalled | Event::Computed(_)) => {}
+                (
+                    _,
+                    Event::Preempted | Event::Resumed | Event::TransferAborted | Event::KvReady(_),
+                ) => {}
             }
         }
     }
 
-    /// The choice goes on when the loan ends, with the pool's blocks or without them.
-    async fn import(&mut self, tokens: Vec<TokenId>, blocks: Vec<BlockId>) -> Result<(), Failure> {
-        let Some((pool, loan)) = self.pool.take().zip(self.ticket.take_loan()) else {
+    /// The choice goes on when the transfer ends, with the pool's blocks or without them.
+    async fn import(
+        &mut self,
+        tokens: Vec<TokenId>,
+        blocks: TransferBlocks,
+    ) -> Result<(), Failure> {
+        let Some((pool, pinned)) = self.pool.take().zip(self.ticket.take_pinned_blocks()) else {
             return Ok(());
         };
         let id = self.record.request_id().to_owned();
         let transfer = tokio::select! {
-            transfer = pool.fetch(id.clone(), tokens, blocks, Arc::clone(&loan)) => transfer,
-            // While the loan lasts, the next event can only be its recall.
-            recall = self.ticket.next() => {
-                recall.ok_or(Failure::EngineStopped)?;
+            transfer = pool.fetch(id.clone(), tokens, blocks, Arc::clone(&pinned)) => transfer,
+            // During the transfer, the next event can only be `TransferAborted`.
+            aborted = self.ticket.next() => {
+                aborted.ok_or(Failure::EngineStopped)?;
                 tracing::warn!(id, "computing the prompt here: older requests need its KV blocks");
                 None
             }
         };
         if transfer.is_some() {
-            loan.set_filled();
+            pinned.set_filled();
         }
         self.record.remote_prefill(transfer);
         Ok(())

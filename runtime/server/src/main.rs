@@ -23,6 +23,7 @@ use std::{process, thread};
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use inferrum_fetch::Source;
+use inferrum_model::Config;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
@@ -93,7 +94,9 @@ fn run(command: Command) -> Result<(), Fatal> {
         }
         Command::Download { model } => block_on(async {
             let source = Source::parse(&model).because(Reason::ModelNotFound)?;
-            let folder = source.fetch().await.because(Reason::DownloadFailed)?;
+            let folder = source.fetch(|folder| Config::load(folder).map(drop)).await;
+            // A download's own errors carry their reasons, so this is the reason for a failed check.
+            let folder = folder.because(Reason::UnsupportedModel)?;
             Ok(writeln!(stdout(), "{}", folder.display())?)
         }),
         Command::Chat(args) => block_on(async { Ok(chat::chat(args).await?) }),

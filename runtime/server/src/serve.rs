@@ -1,11 +1,13 @@
 //! The life of the server: open the port, load, serve, drain.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use inferrum_cuda::Allocated;
 use inferrum_fetch::{Source, while_unchanged};
+use inferrum_model::Config;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
@@ -69,11 +71,13 @@ async fn load_and_run(app: &App, source: Source, args: ServeArgs) -> Result<(), 
     // Before the download, which may take long and would be in vain.
     let backend = spawn_blocking(move || Backend::choose(args.device, args.attention_dp)).await?;
     let backend = backend.because(Reason::DeviceUnavailable)?;
+    let check_config = |folder: &Path| Config::load(folder).map(drop);
     let folder = match args.load_format {
-        LoadFormat::Auto => source.fetch().await,
-        LoadFormat::Dummy => source.fetch_without_weights().await,
+        LoadFormat::Auto => source.fetch(check_config).await,
+        LoadFormat::Dummy => source.fetch_without_weights(check_config).await,
     };
-    let folder = folder.because(Reason::DownloadFailed)?;
+    // A download's own errors carry their reasons, so this is the reason for a failed check.
+    let folder = folder.because(Reason::UnsupportedModel)?;
     let (metrics, transfers) = (Arc::clone(&app.metrics), app.threads.transfers.clone());
     let revision = inferrum_fetch::revision(&folder).unwrap_or_default();
     let load = move || {

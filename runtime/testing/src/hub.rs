@@ -11,7 +11,10 @@ use axum::extract::{Path as UrlPath, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
+
+use crate::models::files_in;
 
 pub struct Hub {
     pub port: u16,
@@ -28,6 +31,8 @@ struct Repository {
     blobs: HashMap<String, Bytes>,
     /// The files whose bodies were asked for.
     fetched: Vec<String>,
+    /// The files that were asked for or about.
+    requested: Vec<String>,
     requests: usize,
     cdn_port: u16,
 }
@@ -36,7 +41,8 @@ impl Hub {
     pub fn start() -> Self {
         let (state, runtime) = (Shared::default(), Runtime::new().unwrap());
         let routes = axum::Router::new()
-            .route("/org/{name}/resolve/{revision}/{file}", get(resolve))
+            .route("/org/{name}/resolve/{revision}/{*file}", get(resolve))
+            .route("/api/models/org/{name}/tree/{commit}/{folder}", get(tree))
             .route("/blobs/{name}/{sha256}", get(blob))
             .with_state(Arc::clone(&state));
         let [port, cdn_port] = [routes.clone(), routes].map(|routes| {
@@ -53,11 +59,11 @@ impl Hub {
     pub fn publish(&self, folder: &Path) -> String {
         let mut state = self.state.lock().unwrap();
         let mut commit = HashMap::new();
-        for entry in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
-            let line = Command::new("sha256sum").arg(entry.path()).output().unwrap().stdout;
+        for (name, path) in files_in(folder) {
+            let line = Command::new("sha256sum").arg(&path).output().unwrap().stdout;
             let sha256 = String::from_utf8(line[..64].into()).unwrap();
-            state.blobs.insert(sha256.clone(), std::fs::read(entry.path()).unwrap().into());
-            commit.insert(entry.file_name().into_string().unwrap(), sha256);
+            state.blobs.insert(sha256.clone(), std::fs::read(&path).unwrap().into());
+            commit.insert(name, sha256);
         }
         state.commits.push(commit);
         format!("{:040}", state.commits.len() - 1)
@@ -65,6 +71,10 @@ impl Hub {
 
     pub fn take_fetched(&self) -> Vec<String> {
         std::mem::take(&mut self.state.lock().unwrap().fetched)
+    }
+
+    pub fn take_requested(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().unwrap().requested)
     }
 }
 
@@ -79,9 +89,14 @@ async fn resolve(
     }
     let mut state = state.lock().unwrap();
     state.requests += 1;
+    state.requested.push(file.clone());
     let refuse = |status, code| (status, [("x-error-code", code)]).into_response();
     let token = headers.get("authorization").map(|value| value.to_str().unwrap());
     match (name.as_str(), token) {
+        (_, Some("Bearer expired")) => {
+            let reason = [("x-error-message", "Invalid credentials in Authorization header")];
+            return (StatusCode::UNAUTHORIZED, reason).into_response();
+        }
         ("gated", Some("Bearer secret")) => {}
         ("gated", Some(_)) => return refuse(StatusCode::FORBIDDEN, "GatedRepo"),
         ("gated", None) => return refuse(StatusCode::UNAUTHORIZED, "GatedRepo"),
@@ -92,6 +107,11 @@ async fn resolve(
         }
         ("busy", _) if state.requests.is_multiple_of(5) => {
             return StatusCode::BAD_GATEWAY.into_response();
+        }
+        // This user's quota is used up by looking up the branch.
+        (_, Some("Bearer limited")) if revision != "main" => {
+            let quota = [("ratelimit", r#""resolvers";r=0;t=200"#)];
+            return (StatusCode::TOO_MANY_REQUESTS, quota).into_response();
         }
         ("renamed", _) => {
             let location = format!("/org/tiny/resolve/{revision}/{file}");
@@ -128,6 +148,26 @@ async fn resolve(
         ("x-linked-size", body.len().to_string()),
     ];
     (StatusCode::FOUND, commit, link).into_response()
+}
+
+async fn tree(
+    State(state): State<Shared>,
+    UrlPath((name, commit, folder)): UrlPath<(String, usize, String)>,
+) -> Response {
+    let paths: Vec<String> = match name.as_str() {
+        "no-tree" => return StatusCode::UNAUTHORIZED.into_response(),
+        "html-tree" => return "<html>".into_response(),
+        "wrong-tree" => vec![format!("{folder}/../outside.jinja"), "/outside.jinja".into()],
+        _ => {
+            let files = &state.lock().unwrap().commits[commit];
+            files.keys().filter(|path| path.starts_with(&format!("{folder}/"))).cloned().collect()
+        }
+    };
+    if paths.is_empty() {
+        return (StatusCode::NOT_FOUND, [("x-error-code", "EntryNotFound")]).into_response();
+    }
+    let entries = paths.iter().map(|path| json!({"type": "file", "path": path}));
+    Value::from_iter(entries).to_string().into_response()
 }
 
 async fn blob(

@@ -6,7 +6,7 @@ use std::{env, fs};
 use tempfile::TempDir;
 
 /// The folders of testdata/families.
-pub const FAMILIES: [&str; 9] = [
+pub const FAMILIES: [&str; 15] = [
     "llama3",
     "mistral",
     "qwen2",
@@ -16,6 +16,12 @@ pub const FAMILIES: [&str; 9] = [
     "granite-moe",
     "gpt-oss",
     "gpt-oss-mxfp4",
+    "smollm3",
+    "granite",
+    "phi3",
+    "phi4",
+    "gemma3",
+    "gemma3-multimodal",
 ];
 
 /// The weight files of testdata/tiny-llama.
@@ -45,6 +51,12 @@ pub fn copy_of_tiny_model() -> TempDir {
 pub fn walk(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
     paths.flat_map(|path| [walk(&path), vec![path]].concat()).collect()
+}
+
+/// Every file beneath `folder`: its name from there, and its path.
+pub fn files_in(folder: &Path) -> Vec<(String, PathBuf)> {
+    let name = |path: &Path| path.strip_prefix(folder).unwrap().to_str().unwrap().to_owned();
+    walk(folder).into_iter().filter(|path| path.is_file()).map(|path| (name(&path), path)).collect()
 }
 
 /// The tests' own Hugging Face cache. The user's may hold other revisions, or parts of them.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use inferrum_engine::TokenId;
 use minijinja::ErrorKind;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::controls::Controls;
 use crate::format::{CallFormat, Format, LLAMA_END_OF_MESSAGE, harmony};
@@ -15,6 +15,9 @@ use crate::prompt::{self, Templated};
 use crate::reply::{ReplyParser, Thinking};
 use crate::request::{ChatRequest, Fields, RequestError, ResponseFormat};
 use crate::{Tokenizer, TokenizerSettings};
+
+/// Far more than a template makes of the short conversations that are tried at start.
+const TRIAL_MAX_LEN: usize = 100_000;
 
 /// One model's way of holding a conversation.
 pub struct Chat {
@@ -53,14 +56,16 @@ impl Chat {
             template.map(Some).context("the chat template is invalid")
         });
         let stop_tokens = stop_tokens(&tokenizer, format, eos_tokens);
-        // Some vocabularies do not call the markers of roles special.
+        // Some vocabularies do not call the markers of roles special. A marker that the model
+        // lacks has to stay text too.
         let is_control = |&(token, text): &(TokenId, &str)| {
             tokenizer.vocabulary.is_special(token)
+                || token as usize >= tokenizer.vocabulary.size()
                 || stop_tokens.contains(&token)
                 || (text.starts_with("<|") || text.starts_with("<｜")) && all_source.contains(text)
                 || format == Format::Harmony && harmony::MARKERS.contains(&text)
         };
-        Ok(Self {
+        let chat = Self {
             format,
             controls: Controls::new(tokenizer.added_tokens().filter(is_control))?,
             template: template?,
@@ -68,7 +73,28 @@ impl Chat {
             compiler: Compiler::new(tokenizer.clone(), stop_tokens.clone()),
             stop_tokens,
             tokenizer,
-        })
+        };
+        chat.check_template_tokens().context("the chat template does not fit the model")?;
+        Ok(chat)
+    }
+
+    /// Tries a few conversations, since a template may also name tokens that it writes only for
+    /// images. One that the template refuses proves nothing.
+    fn check_template_tokens(&self) -> Result<()> {
+        let message = |role| json!({"role": role, "content": "a"});
+        let tool = json!({"name": "f", "description": "a", "parameters": {"type": "object"}});
+        let conversations = [
+            json!({"messages": (["user", "assistant", "user"].map(message))}),
+            json!({"messages": (["system", "user"].map(message))}),
+            json!({"messages": [message("user")], "tools": [{"type": "function", "function": tool}]}),
+        ];
+        for conversation in conversations {
+            let mut body = serde_json::from_value(conversation)?;
+            if let Ok(prepared) = self.prepare(&mut body, TRIAL_MAX_LEN) {
+                self.tokenizer.check_in_vocabulary(&prepared.prompt)?;
+            }
+        }
+        Ok(())
     }
 
     /// Takes its fields out of `body`: `messages`, `tools`, `tool_choice`, `parallel_tool_calls`,
@@ -91,13 +117,16 @@ impl Chat {
         })?;
 
         let tokenizer = self.tokenizer.clone();
-        let (thinking, parser) = match self.format {
+        let (thinking, mut parser) = match self.format {
             Format::Harmony => (Thinking::Off, ReplyParser::harmony(tokenizer, tools)),
             Format::Tagged { think, calls } => {
                 let thinking = Thinking::after(&text, think);
                 (thinking, ReplyParser::tagged(tokenizer, thinking, calls.zip(tools)))
             }
         };
+        if self.tokenizer.vocabulary.has_prefix_space && request.adds_generation_prompt() {
+            parser = parser.without_prefix_space();
+        }
         let response_format = request.response_format.as_ref();
         let shape = Shape { format: self.format, thinking, tools, response_format };
         let grammar = self.compiler.compile(&shape)?;

@@ -7,6 +7,7 @@ mod chat;
 mod controls;
 mod format;
 mod grammar;
+mod jinja;
 mod prompt;
 mod reply;
 mod request;

@@ -16,12 +16,17 @@ struct Entry {
 
 pub struct Vocabulary {
     entries: Vec<Entry>,
+    /// SentencePiece puts a space before a text's first word, and its decoder takes it off again.
+    pub(crate) has_prefix_space: bool,
 }
 
 impl Vocabulary {
     /// `size` is the model's, which may be padded beyond the tokenizer's.
     pub fn new(tokenizer: &tokenizers::Tokenizer, size: usize) -> Result<Self> {
-        let spelling = Spelling::of(&serde_json::to_value(tokenizer.get_decoder())?)?;
+        let decoder = serde_json::to_value(tokenizer.get_decoder())?;
+        let steps =
+            decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), Vec::as_slice);
+        let spelling = Spelling::of(steps)?;
         let added = tokenizer.get_added_tokens_decoder();
         let entry = |id: TokenId| match added.get(&id) {
             Some(token) => {
@@ -32,14 +37,17 @@ impl Vocabulary {
                 Entry { bytes: spelling.bytes(&piece).into(), is_special: false }
             }
         };
-        Ok(Self { entries: (0..size as TokenId).map(entry).collect() })
+        Ok(Self {
+            entries: (0..size as TokenId).map(entry).collect(),
+            has_prefix_space: steps.iter().any(strips_prefix_space),
+        })
     }
 
     /// Each token is special, and is named as vLLM names a bare id: `token_id:7`.
     pub(crate) fn of_ids(size: usize) -> Self {
         let entry =
             |id| Entry { bytes: format!("token_id:{id}").into_bytes().into(), is_special: true };
-        Self { entries: (0..size).map(entry).collect() }
+        Self { entries: (0..size).map(entry).collect(), has_prefix_space: false }
     }
 
     pub fn size(&self) -> usize {
@@ -59,6 +67,14 @@ impl Vocabulary {
     }
 }
 
+fn strips_prefix_space(decoder_step: &Value) -> bool {
+    match decoder_step["type"].as_str() {
+        Some("Strip") => decoder_step["content"] == " " && decoder_step["start"] != 0,
+        Some("Metaspace") => decoder_step["prepend_scheme"] != "never",
+        _ => false,
+    }
+}
+
 /// How a tokenizer's pieces spell bytes.
 enum Spelling {
     /// GPT-2's way: one printable character for each byte.
@@ -68,10 +84,8 @@ enum Spelling {
 }
 
 impl Spelling {
-    fn of(decoder: &Value) -> Result<Self> {
-        let steps =
-            decoder["decoders"].as_array().map_or(std::slice::from_ref(decoder), Vec::as_slice);
-        let kinds: Vec<_> = steps.iter().filter_map(|step| step["type"].as_str()).collect();
+    fn of(decoder_steps: &[Value]) -> Result<Self> {
+        let kinds: Vec<_> = decoder_steps.iter().filter_map(|step| step["type"].as_str()).collect();
         if kinds.contains(&"ByteLevel") {
             let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
             let as_themselves =

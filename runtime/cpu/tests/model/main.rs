@@ -2,11 +2,15 @@
 
 mod determinism;
 mod oracle;
+mod scheduled;
 mod synthetic;
+mod windows;
 
 use inferrum_cpu::{Executor, Isa};
-use inferrum_engine::{BlockId, Input, Limits, LogitRow, Sampling, Step, TokenId};
-use inferrum_model::{Checkpoint, Config, Weights};
+use inferrum_engine::{
+    BlockId, BlockTable, CacheGroup, Input, Limits, LogitRow, Sampling, Step, TokenId,
+};
+use inferrum_model::ModelPlan;
 use safetensors::Dtype;
 
 use crate::oracle::Oracle;
@@ -23,29 +27,29 @@ const SHAPES: [Shape; 4] = [
 const LENGTH: usize = 150;
 const BLOCKS: [BlockId; 10] = [7, 2, 9, 0, 11, 4, 3, 10, 1, 6];
 
-fn load(config: &Config, checkpoint: &Checkpoint, isa: Isa, threads: usize) -> Executor {
+fn load(plan: &ModelPlan, isa: Isa, threads: usize) -> Executor {
     let limits = Limits {
         num_blocks: 12,
         max_num_seqs: LENGTH,
         max_num_batched_tokens: LENGTH,
         prefix_caching: false,
     };
-    let weights = Weights::find(config, checkpoint).unwrap();
-    Executor::load(config, &weights, limits, isa, threads).unwrap()
+    Executor::load(plan, limits, isa, threads).unwrap()
 }
 
 /// The logits after each of the tokens, computed `chunk` at a time.
 fn logits(executor: &mut Executor, tokens: &[TokenId], chunk: usize) -> Vec<Vec<f32>> {
+    let tables = [BlockTable::new(CacheGroup::Full, BLOCKS.to_vec())];
     let mut all = Vec::new();
     for tokens in tokens.chunks(chunk) {
         let mut step = Step::default();
-        step.push_span(tokens.iter().map(|&token| Input::Token(token)), all.len(), &BLOCKS);
+        step.push_span(tokens.iter().map(|&token| Input::Token(token)), all.len(), &tables);
         let rows = 0..tokens.len();
         step.logit_rows.extend(rows.clone().map(|row| LogitRow {
             row,
             slot: 0,
             sampling: Sampling::GREEDY,
-            edits: None,
+            processors: None,
             target: None,
         }));
         executor.run(&step, &mut Vec::new()).unwrap();
@@ -63,10 +67,10 @@ fn logits_match_the_scalar_oracle() {
     let tokens = synthetic::tokens(1, LENGTH);
     for shape in &SHAPES {
         let folder = tempfile::tempdir().unwrap();
-        let (config, checkpoint) = synthetic::write(folder.path(), shape);
-        let wanted = Oracle { config: &config, checkpoint: &checkpoint }.logits(&tokens).concat();
+        let (plan, checkpoint) = synthetic::write(folder.path(), shape);
+        let wanted = Oracle { shape, checkpoint: &checkpoint }.logits(&tokens).concat();
         for isa in Isa::available() {
-            let got = logits(&mut load(&config, &checkpoint, isa, 2), &tokens, LENGTH).concat();
+            let got = logits(&mut load(&plan, isa, 2), &tokens, LENGTH).concat();
             assert_eq!(got.len(), wanted.len());
             println!("checking {}", isa.name());
             // Logits are about 1 in size, and a key may round to the f16 next to the oracle's.
@@ -74,7 +78,7 @@ fn logits_match_the_scalar_oracle() {
                 let error = (f64::from(got) - wanted).abs();
                 assert!(
                     error < 0.003,
-                    "{}: logit {index} of {config:?} is off by {error}",
+                    "{}: logit {index} of {shape:?} is off by {error}",
                     isa.name()
                 );
             }
@@ -87,11 +91,9 @@ fn neither_chunking_nor_threads_change_a_bit() {
     let tokens = synthetic::tokens(2, LENGTH);
     for shape in &SHAPES {
         let folder = tempfile::tempdir().unwrap();
-        let (config, checkpoint) = synthetic::write(folder.path(), shape);
+        let (plan, _) = synthetic::write(folder.path(), shape);
         for isa in Isa::available() {
-            let run = |threads, chunk| {
-                bits(logits(&mut load(&config, &checkpoint, isa, threads), &tokens, chunk))
-            };
+            let run = |threads, chunk| bits(logits(&mut load(&plan, isa, threads), &tokens, chunk));
             let whole = run(1, LENGTH);
             for (threads, chunk) in [(3, LENGTH), (1, 1), (2, 2), (2, 5), (3, 16), (2, 127)] {
                 assert!(run(threads, chunk) == whole, "{}, chunks of {chunk}", isa.name());
@@ -103,7 +105,7 @@ fn neither_chunking_nor_threads_change_a_bit() {
 #[test]
 fn what_a_block_held_before_changes_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let (config, checkpoint) = synthetic::write(folder.path(), &SHAPES[1]);
+    let (plan, _) = synthetic::write(folder.path(), &SHAPES[1]);
     let poison: TokenId = 0;
     let file = folder.path().join("model.safetensors");
     let mut bytes = std::fs::read(&file).unwrap();
@@ -114,7 +116,7 @@ fn what_a_block_held_before_changes_nothing() {
 
     let tokens: Vec<_> = synthetic::tokens(3, 21).into_iter().map(|token| token.max(1)).collect();
     for isa in Isa::available() {
-        let mut executor = load(&config, &checkpoint, isa, 2);
+        let mut executor = load(&plan, isa, 2);
         let clean = bits(logits(&mut executor, &tokens, 4));
         assert!(
             logits(&mut executor, &[poison; LENGTH], LENGTH).concat().iter().all(|v| v.is_nan())

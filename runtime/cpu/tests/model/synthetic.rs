@@ -4,13 +4,17 @@ use std::path::Path;
 
 use half::{bf16, f16};
 use inferrum_engine::{Sampling, TokenId};
-use inferrum_model::{Checkpoint, Config};
+use inferrum_model::{Checkpoint, Config, ModelPlan};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
 pub const VOCAB: usize = 75;
+pub const HIDDEN: usize = 37;
+pub const INNER: usize = 53;
+pub const LAYERS: usize = 2;
 
+#[derive(Debug)]
 pub struct Shape {
     pub heads: usize,
     pub kv_heads: usize,
@@ -27,15 +31,15 @@ pub fn tokens(seed: u64, count: usize) -> Vec<TokenId> {
     uniform(seed, count).map(|draw| (draw * VOCAB as f32) as TokenId).collect()
 }
 
-pub fn write(folder: &Path, shape: &Shape) -> (Config, Checkpoint) {
+pub fn write(folder: &Path, shape: &Shape) -> (ModelPlan, Checkpoint) {
     let &Shape { heads, kv_heads, head_dim, tied, dtype } = shape;
-    let (hidden, inner, q, kv) = (37, 53, heads * head_dim, kv_heads * head_dim);
+    let (hidden, inner, q, kv) = (HIDDEN, INNER, heads * head_dim, kv_heads * head_dim);
     let mut shapes = vec![
         ("model.embed_tokens".to_owned(), vec![VOCAB, hidden]),
         ("model.norm".to_owned(), vec![hidden]),
     ];
     shapes.extend((!tied).then(|| ("lm_head".to_owned(), vec![VOCAB, hidden])));
-    for layer in 0..2 {
+    for layer in 0..LAYERS {
         let parts = [
             ("input_layernorm", vec![hidden]),
             ("self_attn.q_proj", vec![q, hidden]),
@@ -66,8 +70,9 @@ pub fn write(folder: &Path, shape: &Shape) -> (Config, Checkpoint) {
 
     let config = json!({
         "model_type": "llama", "vocab_size": VOCAB, "hidden_size": hidden,
-        "intermediate_size": inner, "num_hidden_layers": 2, "num_attention_heads": heads,
+        "intermediate_size": inner, "num_hidden_layers": LAYERS, "num_attention_heads": heads,
         "num_key_value_heads": kv_heads, "head_dim": head_dim, "tie_word_embeddings": tied,
     });
-    (Config::parse(config.as_object().unwrap()).unwrap(), Checkpoint::open(folder).unwrap())
+    let checkpoint = Checkpoint::open(folder).unwrap();
+    (Config::parse(config.as_object().unwrap()).unwrap().plan(&checkpoint).unwrap(), checkpoint)
 }

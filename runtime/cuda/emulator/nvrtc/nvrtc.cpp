@@ -93,7 +93,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int count, const char* cons
     program->cubin.clear();
     try {
       const Options options = parse_options({words, static_cast<size_t>(count)});
-      const std::string object = compile(rewrite(program->sources), program->main_name, options);
+      const Sources sources = rewrite(program->sources, program->main_name);
+      const std::string object = compile(sources, program->main_name, options);
       program->cubin = make_cubin(object, options.architecture);
     } catch (const Refusal<nvrtcResult>& refusal) {
       // The reason belongs in the log, and not on standard error.

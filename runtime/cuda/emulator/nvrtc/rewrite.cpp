@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cctype>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "common/call.h"
 #include "common/settings.h"
@@ -114,9 +116,36 @@ std::string list_kernels(const std::string& file, const std::string& text) {
   return listed + text.substr(copied);
 }
 
+// Whether `text` may include the file, by any path.
+bool mentions(const std::string& text, const std::string& file) {
+  const std::string name = file.substr(file.rfind('/') + 1);
+  return text.find(name + '"') != NOWHERE || text.find(name + '>') != NOWHERE;
+}
+
+// Files that the main one never includes are left out, so that a change to them, such as a patch,
+// does not miss the cache.
+Sources included_by(const std::string& main_name, Sources rest) {
+  Sources included;
+  std::vector<std::string> pending = {main_name};
+  while (!pending.empty()) {
+    auto file = rest.extract(pending.back());
+    pending.pop_back();
+    if (file.empty()) {
+      continue;
+    }
+    for (const auto& [name, text] : rest) {
+      if (mentions(file.mapped(), name)) {
+        pending.push_back(name);
+      }
+    }
+    included.insert(std::move(file));
+  }
+  return included;
+}
+
 }  // namespace
 
-Sources rewrite(Sources sources) {
+Sources rewrite(Sources sources, const std::string& main_name) {
   // First, since a patch to the product's ptx.cuh would have no effect and must not seem to apply.
   const bool has_ptx_header = sources.erase(PTX_HEADER) > 0;
   if (!settings().patch_from.empty()) {
@@ -128,7 +157,7 @@ Sources rewrite(Sources sources) {
   if (has_ptx_header) {
     sources[PTX_HEADER] = "#include <emulator/ptx.cuh>\n";
   }
-  return sources;
+  return included_by(main_name, std::move(sources));
 }
 
 }  // namespace emulator

@@ -6,6 +6,7 @@
 namespace emulator {
 
 // Replaces ptx.cuh, applies CUDA_EMULATOR_PATCH_*, and declares a `Listing` beside each kernel.
-Sources rewrite(Sources sources);
+// It returns only the files that the main one includes.
+Sources rewrite(Sources sources, const std::string& main_name);
 
 }  // namespace emulator

@@ -10,35 +10,37 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use inferrum_cuda::compile;
-use inferrum_model::Config;
+use inferrum_cuda::KernelModule;
+use inferrum_model::ModelPlan;
 
 use crate::loops::Loop;
-use crate::support::{Nvrtc, gpt_oss_120b, llama_3_1_8b, qwen3_30b_a3b, wheel};
+use crate::support::{
+    Nvrtc, gemma_3_12b, gpt_oss_120b, llama_3_1_8b, phi_3_mini, qwen3_30b_a3b, wheel,
+};
 
 const ARCHITECTURE: i32 = 90;
 
 struct Row {
     name: &'static str,
+    file: &'static str,
     kernel: &'static str,
-    /// The `mma` instructions of one turn, by which the loop is known. None if a model lacks it.
-    mma: fn(&Config) -> Option<usize>,
+    /// The `mma` instructions of one turn for a head size. The loop is known by them.
+    mma: fn(usize) -> usize,
     /// On all the loop's instructions.
     limit: Option<usize>,
 }
 
-const ROWS: [Row; 6] = [
-    Row { name: "Wide", kernel: "attention", mma: |it| Some(it.head_dim), limit: Some(600) },
-    Row { name: "Narrow", kernel: "attention", mma: |it| Some(it.head_dim / 4), limit: None },
-    Row { name: "Large", kernel: "gate_up_many", mma: of_experts::<64>, limit: Some(200) },
-    Row { name: "Large", kernel: "down_many", mma: of_experts::<64>, limit: Some(200) },
-    Row { name: "Small", kernel: "gate_up_few", mma: of_experts::<16>, limit: None },
-    Row { name: "Small", kernel: "down_few", mma: of_experts::<16>, limit: None },
-];
+const ATTENTION: &str = "attention.cu";
+const EXPERTS: &str = "experts.cu";
 
-fn of_experts<const MMA: usize>(config: &Config) -> Option<usize> {
-    config.has_experts().then_some(MMA)
-}
+const ROWS: [Row; 6] = [
+    Row { name: "Wide", file: ATTENTION, kernel: "attention", mma: |dim| dim, limit: Some(600) },
+    Row { name: "Narrow", file: ATTENTION, kernel: "attention", mma: |dim| dim / 4, limit: None },
+    Row { name: "Large", file: EXPERTS, kernel: "gate_up_many", mma: |_| 64, limit: Some(200) },
+    Row { name: "Large", file: EXPERTS, kernel: "down_many", mma: |_| 64, limit: Some(200) },
+    Row { name: "Small", file: EXPERTS, kernel: "gate_up_few", mma: |_| 16, limit: None },
+    Row { name: "Small", file: EXPERTS, kernel: "down_few", mma: |_| 16, limit: None },
+];
 
 fn disassemble(cubin: &[u8]) -> Result<String> {
     let file = tempfile::NamedTempFile::new()?;
@@ -51,11 +53,28 @@ fn disassemble(cubin: &[u8]) -> Result<String> {
 }
 
 /// Prints a model's lines of the table, and returns what is wrong with them.
-fn count(model: &str, config: &Config, rows: &[Row]) -> Result<Vec<String>> {
-    let listing = disassemble(&compile(config, ARCHITECTURE)?.cubin)?;
-    let (mut kernels, mut faults) = (loops::of_kernels(&listing)?, Vec::new());
-    for &Row { name, kernel, mma, limit } in rows {
-        let Some(mma) = mma(config) else { continue };
+fn count(model: &str, plan: &ModelPlan, rows: &[Row]) -> Result<Vec<String>> {
+    let head_dim = plan.layers[0].attention.heads.dim;
+    let mut faults = Vec::new();
+    for module in KernelModule::all_of(plan)? {
+        let window = if module.defines("HAS_WINDOW=1") { ", with a window" } else { "" };
+        faults.extend(count_module(&format!("{model}{window}"), &module, head_dim, rows)?);
+    }
+    Ok(faults)
+}
+
+fn count_module(
+    model: &str,
+    module: &KernelModule,
+    head_dim: usize,
+    rows: &[Row],
+) -> Result<Vec<String>> {
+    let listing = disassemble(&module.compile(ARCHITECTURE)?.cubin)?;
+    let mut kernels = loops::of_kernels(&listing)?;
+    let mut faults = Vec::new();
+    for &Row { name, kernel, mma, limit, .. } in rows.iter().filter(|row| row.file == module.file())
+    {
+        let mma = mma(head_dim);
         let loops = kernels.entry(kernel).or_default();
         let found: Vec<_> = loops.extract_if(.., |found| found.mma == mma).collect();
         if found.is_empty() {
@@ -82,14 +101,17 @@ fn count_all() -> Result<()> {
     println!("|---|---|---|--:|--:|--:|--:|");
     let mut faults = Vec::new();
     let no_limits = ROWS.map(|row| Row { limit: None, ..row });
-    for (model, config, rows) in [
+    for (model, plan, rows) in [
         ("Qwen3-30B-A3B", qwen3_30b_a3b(None), &ROWS),
         ("gpt-oss-120b", gpt_oss_120b(), &ROWS),
         ("Llama-3.1-8B", llama_3_1_8b(), &ROWS),
         // For comparison: a window makes the mask longer, and heads of 128 the rest of the loop.
-        ("Qwen3-30B-A3B with a window", qwen3_30b_a3b(Some(4096)), &no_limits),
+        ("Qwen3-30B-A3B", qwen3_30b_a3b(Some(4096)), &no_limits),
+        ("Phi-3-mini", phi_3_mini(), &ROWS),
+        // Heads of 256 have twice the `mma` instructions.
+        ("Gemma-3-12B", gemma_3_12b(), &no_limits),
     ] {
-        faults.extend(count(model, &config, rows).context(model)?);
+        faults.extend(count(model, &plan, rows).context(model)?);
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::cost::{Cost, Reads};
 use super::trace::{Entry, Trace};
 use crate::driver::launch::Operation;
-use crate::driver::{DeviceMemory, Event, Product};
+use crate::driver::{DeviceMemory, Event, Matmul};
 use crate::kernels::CudaKernels;
 
 /// A kernel that has fewer launches is repeated, unless that would find its cold input in L2.
@@ -113,7 +113,7 @@ impl KernelTimer {
     /// By a GEMM of one row, which only reads. After a memset, the kernel that is timed would pay
     /// for writing the dirty lines back.
     fn flush_l2(&self, kernels: &CudaKernels) -> Result<()> {
-        kernels.blas.multiply(&Product {
+        kernels.blas.multiply(&Matmul {
             input: &self.flush_matrix,
             weights: &self.flush_matrix,
             out: &self.flush_output,

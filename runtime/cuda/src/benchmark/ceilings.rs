@@ -4,26 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use inferrum_model::{Loader, Rows, Tensor};
+use inferrum_model::{Loader, Rank, Rows, Tensor};
 use serde::Serialize;
 
 use super::noise;
-use crate::driver::{Blas, DeviceMemory, Event, Gpu, Product, Stream};
+use crate::capacity::Capacity;
+use crate::driver::{Blas, DeviceMemory, Event, Gpu, Matmul, Stream};
 use crate::loader::{CudaLoader, PIECE_BYTES};
-use crate::packet::Capacity;
 use crate::panics::catch_panic;
 
 /// Far more than any cache holds.
 const COPY_BYTES: usize = 1 << 30;
 const MATRIX_SIZES: [usize; 4] = [1024, 2048, 4096, 8192];
-/// A product that takes longer is large enough to reach the peak.
-const LONG_PRODUCT: Duration = Duration::from_millis(10);
+/// A GEMM that takes longer is large enough to reach the peak.
+const LONG_GEMM: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone, Copy, Serialize)]
 pub struct Ceilings {
     /// Read and written together.
     pub copy_bytes_per_second: f64,
-    /// Of square bf16 products.
+    /// The best rate of square bf16 GEMMs.
     pub matrix_flops_per_second: f64,
 }
 
@@ -76,14 +76,14 @@ fn matrix_rate(stream: &Arc<Stream>, measure_for: Duration) -> Result<f64> {
     for size in MATRIX_SIZES {
         let mut loader = CudaLoader::new(
             stream,
-            Capacity { tokens: size, sequences: 1, length: 1, ranks: 1 },
+            Capacity { tokens: size, sequences: 1, length: 1, rank: Rank::ALONE },
             PIECE_BYTES,
         )?;
-        let input = loader.load_matrix(&[Tensor::random("input", &[size, size])])?.memory;
-        let weights = loader.load_matrix(&[Tensor::random("weights", &[size, size])])?.memory;
+        let input = loader.linear(&Tensor::random("input", &[size, size]).into())?.memory;
+        let weights = loader.linear(&Tensor::random("weights", &[size, size]).into())?.memory;
         let out = loader.buffer(Rows::Tokens, size)?.memory;
         let (input, weights, out) = (&input, &weights, &out);
-        let product = Product {
+        let matmul = Matmul {
             input,
             weights,
             out,
@@ -92,9 +92,9 @@ fn matrix_rate(stream: &Arc<Stream>, measure_for: Duration) -> Result<f64> {
             inputs: size,
             outputs: size,
         };
-        let time = time_of(stream, measure_for, || blas.multiply(&product))?;
+        let time = time_of(stream, measure_for, || blas.multiply(&matmul))?;
         best = best.max(2.0 * size.pow(3) as f64 / time.as_secs_f64());
-        if time > LONG_PRODUCT {
+        if time > LONG_GEMM {
             break;
         }
     }

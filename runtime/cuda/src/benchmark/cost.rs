@@ -4,11 +4,10 @@ use std::iter::Sum;
 
 use anyhow::{Context, Result};
 use inferrum_engine::Step;
-use inferrum_model::Config;
+use inferrum_model::{FfnSpec, LayerPlan, ModelPlan, Rope};
 
+use crate::abi::CHOICE_BYTES;
 use crate::driver::launch::{Gemm, Operation};
-use crate::experts::CHOICE_BYTES;
-use crate::program::partial_bytes;
 
 const BF16: usize = 2;
 const F32: usize = 4;
@@ -33,14 +32,17 @@ pub(super) struct Sizes {
     logit_rows: usize,
     vocab: usize,
     hidden: usize,
+    /// 0 in a layer with experts.
     intermediate: usize,
+    /// The most of any layer, since all share the rotations.
+    rotary_dim: usize,
     q_width: usize,
     kv_width: usize,
     /// The tokens of the cache that any query sees.
     keys: usize,
     /// The pairs of a query and a key that it sees.
     scores: usize,
-    /// Of the results that split contexts leave to be merged.
+    /// The size of the results that split contexts leave to be merged.
     partial_bytes: usize,
     /// This and the three below are 0 in a dense layer.
     experts: usize,
@@ -52,25 +54,28 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    /// `partial_results` are those of each KV head.
-    pub fn new(config: &Config, layer: usize, step: &Step, partial_results: usize) -> Self {
-        let layer = &config.layers[layer];
-        let mixture = config.mixture.filter(|_| layer.has_experts);
-        let visible = |position: usize| (position + 1).min(layer.window.unwrap_or(usize::MAX));
+    pub fn new(plan: &ModelPlan, layer: &LayerPlan, step: &Step, partial_bytes: usize) -> Self {
+        let attention = &layer.attention;
+        let (intermediate, moe) = match layer.ffn.spec() {
+            FfnSpec::Mlp(mlp) => (mlp.intermediate_size, None),
+            FfnSpec::Moe(moe) => (0, Some(moe)),
+        };
+        let visible = |position: usize| (position + 1).min(attention.window.unwrap_or(usize::MAX));
         Self {
             tokens: step.num_tokens(),
             logit_rows: step.logit_rows.len(),
-            vocab: config.vocab_size,
-            hidden: config.hidden_size,
-            intermediate: config.intermediate_size,
-            q_width: config.q_width(),
-            kv_width: config.kv_width(),
+            vocab: plan.vocab_size,
+            hidden: plan.hidden_size,
+            intermediate,
+            rotary_dim: plan.ropes().into_iter().map(Rope::dim).max().unwrap_or(0),
+            q_width: attention.heads.q_width(),
+            kv_width: attention.heads.kv_width(),
             keys: step.spans.iter().map(|span| visible(span.cached) + span.rows.len() - 1).sum(),
             scores: step.positions.iter().map(|&position| visible(position as usize)).sum(),
-            partial_bytes: partial_results * config.num_kv_heads * partial_bytes(config),
-            experts: mixture.map_or(0, |mixture| mixture.num_experts),
-            expert_width: mixture.map_or(0, |mixture| mixture.intermediate_size),
-            choices: mixture.map_or(0, |mixture| mixture.per_token * step.num_tokens()),
+            partial_bytes,
+            experts: moe.map_or(0, |moe| moe.num_experts),
+            expert_width: moe.map_or(0, |moe| moe.expert.intermediate_size),
+            choices: moe.map_or(0, |moe| moe.top_k * step.num_tokens()),
             experts_in_use: 0,
         }
     }
@@ -98,7 +103,9 @@ type Row = (&'static [&'static str], Reads, fn(&Sizes) -> Cost);
 
 const KERNELS: &[Row] = &[
     (&["embed"], Reads::Activations, |s| each(s.tokens * s.hidden, 2 * BF16, 1)),
+    (&["rotations"], Reads::Activations, |s| each(s.tokens * s.rotary_dim, F32, 1)),
     (&["add_rms_norm"], Reads::Activations, |s| each(s.tokens * s.hidden, 4 * BF16, 5)),
+    (&["rms_norm"], Reads::Activations, |s| each(s.tokens * s.hidden, 2 * BF16, 4)),
     (&["rope_and_store"], Reads::Activations, |s| Cost {
         bytes: 2 * BF16 * s.tokens * (s.q_width + 2 * s.kv_width),
         flops: 3 * s.tokens * (s.q_width + s.kv_width),
@@ -109,6 +116,7 @@ const KERNELS: &[Row] = &[
     }),
     (&["merge_attention"], Reads::Activations, |s| each(s.partial_bytes / F32, F32, 2)),
     (&["swiglu"], Reads::Activations, |s| each(s.tokens * s.intermediate, 3 * BF16, 5)),
+    (&["geglu"], Reads::Activations, |s| each(s.tokens * s.intermediate, 3 * BF16, 9)),
     (&["route"], Reads::Activations, |s| Cost {
         bytes: F32 * s.tokens * s.experts + CHOICE_BYTES * s.choices,
         flops: s.choices * s.experts,
@@ -173,19 +181,22 @@ pub(super) fn of_step(layers: &[Sizes]) -> Cost {
 
 #[cfg(test)]
 mod tests {
-    use inferrum_model::Weights;
+    use inferrum_engine::CacheGroup;
+    use inferrum_model::Rank;
 
     use super::*;
-    use crate::benchmark::{Workload, llama_3_1_8b};
+    use crate::benchmark::llama::llama_3_1_8b;
+    use crate::benchmark::workload::Workload;
 
     #[test]
     fn the_cost_of_llama_follows_from_its_published_size() {
         const PARAMETERS: usize = 8_030_261_248;
-        let config = llama_3_1_8b().unwrap();
-        assert_eq!(Weights::random(&config).unwrap().bytes(), 2 * PARAMETERS);
+        let plan = llama_3_1_8b().unwrap();
+        assert_eq!(plan.weight_bytes(Rank::ALONE), 2 * PARAMETERS);
         let multiplied = PARAMETERS - 128_256 * 4096 - 65 * 4096;
-        let step = &Workload::Decode { batch: 2, context: 512 }.steps(100, 8192)[0];
-        let Cost { bytes, flops } = of_step(&[Sizes::new(&config, 0, step, 0); 32]);
+        let step =
+            &Workload::Decode { batch: 2, context: 512 }.steps(100, &[CacheGroup::Full], 8192)[0];
+        let Cost { bytes, flops } = of_step(&[Sizes::new(&plan, &plan.layers[0], step, 0); 32]);
         assert_eq!(bytes, 2 * multiplied + 2 * 512 * 128 * 1024);
         assert_eq!(flops, 2 * (2 * multiplied + 32 * 2 * 2 * 512 * 4096));
     }

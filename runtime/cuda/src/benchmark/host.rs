@@ -5,9 +5,12 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use inferrum_engine::{Limits, Sample, Step, buckets};
-use inferrum_model::{Config, Device, Rank, StepReport};
+use inferrum_model::{Device, ModelPlan, Rank, StepReport};
 
-use crate::packet::{Capacity, Encoder, Sampled};
+use crate::abi::Sampled;
+use crate::capacity::Capacity;
+use crate::packet::Encoder;
+use crate::specs::Specs;
 use crate::tuning::Tuning;
 
 const H100_MULTIPROCESSORS: usize = 132;
@@ -20,35 +23,37 @@ pub struct HostOnly {
     /// Words, for their alignment.
     packet: Vec<u32>,
     results: Vec<Sampled>,
-    /// The logit rows of each.
+    /// The logit rows of each step.
     outstanding: VecDeque<usize>,
 }
 
 impl HostOnly {
-    pub fn new(config: &Config, limits: Limits, max_len: usize) -> Self {
+    pub fn new(plan: &ModelPlan, limits: Limits, max_len: usize) -> Result<Self> {
         let Limits { num_blocks, max_num_seqs: sequences, max_num_batched_tokens: tokens, .. } =
             limits;
-        let capacity = Capacity { tokens, sequences, length: max_len, ranks: 1 };
+        let capacity = Capacity { tokens, sequences, length: max_len, rank: Rank::ALONE };
         let tuning = Tuning::default();
-        let wave = H100_MULTIPROCESSORS * tuning.attention_blocks_per_sm / config.num_kv_heads;
-        let encoder = Encoder::new(config, Rank::ALONE, capacity, wave, tuning);
-        Self {
+        let encoder = Encoder::new(&Specs::of(plan)?, capacity, tuning, |spec| {
+            let blocks_per_sm = tuning.attention(spec.heads.dim).blocks_per_sm;
+            Ok(H100_MULTIPROCESSORS * blocks_per_sm / spec.heads.kv)
+        })?;
+        Ok(Self {
             buckets: buckets(tokens),
             num_blocks,
             packet: vec![0; encoder.max_bytes() / size_of::<u32>()],
             results: vec![Sampled::zeroed(); sequences],
             outstanding: VecDeque::new(),
             encoder,
-        }
+        })
     }
 }
 
 impl Device for HostOnly {
     fn submit(&mut self, step: &Step) -> Result<()> {
         let bucket = self.buckets.iter().find(|&&bucket| bucket >= step.busiest());
-        let layout = self.encoder.layout(*bucket.context("a step is larger than every bucket")?);
+        let bucket = *bucket.context("a step is larger than every bucket")?;
         let packet = bytemuck::cast_slice_mut(&mut self.packet);
-        self.encoder.encode(step, &layout, self.num_blocks, packet)?;
+        self.encoder.encode(step, bucket, self.num_blocks, packet)?;
         self.outstanding.push_back(step.logit_rows.len());
         Ok(())
     }

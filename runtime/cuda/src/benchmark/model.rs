@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use inferrum_engine::{MAX_STEPS_IN_FLIGHT, Step, buckets};
-use inferrum_model::{Config, Device, Weights};
+use inferrum_model::{Device, Ffn, ModelPlan, Rank};
 
 use super::by_kernel::KernelTimer;
 use super::ceilings::Ceilings;
@@ -14,11 +14,15 @@ use super::figures::{Figures, Timing, Totals};
 use super::trace::Trace;
 use super::workload::Workload;
 use super::{cost, noise};
+use crate::compile::Cubins;
+use crate::device::{CudaDevice, Options};
 use crate::driver::{Gpu, Stream};
 use crate::panics::catch_panic;
-use crate::program::{Cubin, Program};
+use crate::program::Program;
+use crate::sizing::KvSize;
+use crate::sources::Variant;
+use crate::specs::Specs;
 use crate::start::start;
-use crate::{CudaDevice, KvSize, Options, Variant};
 
 /// The server's default on a large GPU. A step multiplies the head for up to this many rows.
 const MAX_NUM_SEQS: usize = 512;
@@ -26,14 +30,13 @@ const MAX_NUM_SEQS: usize = 512;
 const KERNEL_SHARE_OF_TIME: f64 = 0.1;
 
 /// Whether the GPU has room for the weights and a tenth more.
-pub fn fits(gpu: &Gpu, config: &Config) -> Result<bool> {
-    gpu.bind()?;
-    Ok(Weights::dummy(config)?.bytes() / 10 * 11 < gpu.free_bytes()?)
+pub fn fits(gpu: &Gpu, plan: &ModelPlan) -> Result<bool> {
+    Ok(plan.weight_bytes(Rank::ALONE) / 10 * 11 < gpu.free_bytes()?)
 }
 
 pub struct Benchmark<'a> {
     pub gpu: &'a Gpu,
-    pub config: &'a Config,
+    pub plan: &'a ModelPlan,
     pub variant: &'a Variant,
     pub workloads: &'a [Workload],
     pub ceilings: Option<Ceilings>,
@@ -69,7 +72,9 @@ impl Benchmark<'_> {
 
     /// Without the check at start-up: a wrong kernel is timed too.
     fn load(&self) -> Result<(CudaDevice, KernelTimer)> {
-        let &Self { gpu, config, max_num_batched_tokens: budget, enforce_eager, .. } = self;
+        let &Self { gpu, plan, max_num_batched_tokens: budget, enforce_eager, .. } = self;
+        let specs = Specs::of(plan)?;
+        let blocks = self.workloads.iter().map(|one| one.blocks(&specs.cache.groups, budget)).max();
         let most = |size: fn(Workload) -> usize| {
             self.workloads.iter().copied().map(size).max().unwrap_or(1)
         };
@@ -80,14 +85,13 @@ impl Benchmark<'_> {
             max_num_seqs: most(Workload::sequences).max(MAX_NUM_SEQS),
             max_len: most(Workload::length),
             // No more than is needed, since ncu saves all allocated memory to replay a kernel.
-            kv_size: KvSize::AtMost { blocks: most(Workload::blocks), utilization: 0.95 },
+            kv_size: KvSize::AtMost { blocks: blocks.unwrap_or(1), utilization: 0.95 },
             enforce_eager,
             kernel_cache: None,
         };
-        let cubin = Cubin::build(gpu.info(), config, self.variant)?;
-        let program = |_: &Arc<Stream>, _| Program::load(gpu, config, &cubin).map(Arc::new);
-        let weights = Weights::dummy(config)?;
-        let device = start(slice::from_ref(gpu), config, &weights, &options, program)?.remove(0);
+        let cubins = Cubins::build(gpu.info(), specs, self.variant)?;
+        let program = |_: &Arc<Stream>, _| Program::load(gpu, &cubins).map(Arc::new);
+        let device = start(slice::from_ref(gpu), plan, &options, program)?.remove(0);
         gpu.bind()?;
         let measure_for = self.measure_for.mul_f64(KERNEL_SHARE_OF_TIME);
         let timer = KernelTimer::new(&device.kernels, measure_for, enforce_eager)?;
@@ -101,27 +105,27 @@ impl Benchmark<'_> {
         timer: &KernelTimer,
         workload: Workload,
     ) -> Result<Option<Figures>> {
-        let &Self { config, max_num_batched_tokens: budget, .. } = self;
+        let &Self { plan, max_num_batched_tokens: budget, .. } = self;
         ensure!(workload.sequences() <= budget, "--max-num-batched-tokens is only {budget}");
-        if workload.blocks() > device.num_blocks() {
+        let cache = device.kernels.cache()?;
+        let blocks = workload.blocks(&cache.shape.groups, budget);
+        if blocks > cache.num_blocks {
             return Ok(None);
         }
-        let kernels = &device.kernels;
-        let pages = (0..config.layers.len()).map(|layer| kernels.pages(layer, workload.blocks()));
-        noise::fill(&kernels.stream, kernels.cache.as_ref().context("there is no cache")?, pages)?;
+        noise::fill(&device.kernels.stream, &cache.memory, cache.first_blocks(blocks))?;
 
-        let steps = workload.steps(config.vocab_size, budget);
+        let steps = workload.steps(plan.vocab_size, &cache.shape.groups, budget);
         if !self.measure_for.is_zero() {
             mean_time(device, &steps, Duration::ZERO).context("while warming up")?;
         }
         let mut totals = Totals::default();
         totals.time = self.gpu.profile(|| mean_time(device, &steps, self.measure_for))?;
         for step in &steps {
-            let trace = Trace::of(device, config, step)?;
+            let trace = Trace::of(device, plan, step)?;
             totals.tokens.push(step.num_tokens());
             totals.costs.push(cost::of_step(&trace.layers));
-            let layers = trace.layers.iter().zip(&config.layers);
-            let with_experts = layers.filter(|(_, kind)| kind.has_experts);
+            let layers = trace.layers.iter().zip(&plan.layers);
+            let with_experts = layers.filter(|(_, layer)| matches!(layer.ffn, Ffn::Moe(_)));
             totals.experts_in_use.extend(with_experts.map(|(sizes, _)| sizes.experts_in_use));
             for kernel in timer.time_each(&device.kernels, &trace)? {
                 totals.add_kernel(kernel);

@@ -1,11 +1,11 @@
 //! One step as the list of its launches, each with its name and its cost.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use inferrum_engine::Step;
-use inferrum_model::Config;
+use inferrum_model::{Ffn, ModelPlan};
 
 use super::cost::{self, Cost, Reads, Sizes};
-use crate::CudaDevice;
+use crate::device::CudaDevice;
 use crate::driver::launch::{Launch, Operation};
 use crate::driver::{Address, DeviceMemory};
 
@@ -27,14 +27,14 @@ pub(super) struct Trace {
 
 impl Trace {
     /// Runs the step launch by launch, to learn which experts each layer chooses.
-    pub fn of(device: &mut CudaDevice, config: &Config, step: &Step) -> Result<Self> {
+    pub fn of(device: &mut CudaDevice, plan: &ModelPlan, step: &Step) -> Result<Self> {
         let launches = device.launches_of(step)?;
         let names = names_of(&launches);
-        let kernels = &mut device.kernels;
+        let kernels = &device.kernels;
         let mut layers = Vec::new();
-        for (index, layer) in config.layers.iter().enumerate() {
-            let partial_results = kernels.encoder.num_partial_results(step, layer.window);
-            layers.push(Sizes::new(config, index, step, partial_results));
+        for layer in &plan.layers {
+            let (planner, _) = kernels.encoder.work_of(&layer.attention.spec())?;
+            layers.push(Sizes::new(plan, layer, step, planner.partial_bytes()));
         }
 
         let stream = &kernels.stream;
@@ -47,17 +47,18 @@ impl Trace {
                 layers_begun += 1;
                 moved.clear();
             }
-            let sizes = &mut layers[layers_begun.saturating_sub(1)];
+            let layer = layers_begun.saturating_sub(1);
+            let sizes = &mut layers[layer];
             for argument in &mut launch.arguments {
                 let copy = moved.iter().find(|(original, _)| original == argument);
                 *argument = copy.map_or(*argument, |&(_, copy)| copy);
             }
             // SAFETY: the device is borrowed, and each copy is as large as its original.
             unsafe { launch.issue() }?;
-            if name == "group_by_expert" {
-                let mixer = kernels.mixer.as_ref().context("the model has no experts")?;
-                sizes.experts_in_use = mixer.experts_in_use(stream)?;
-                for original in mixer.routing() {
+            if let (Ffn::Moe(moe), "group_by_expert") = (&plan.layers[layer].ffn, name) {
+                let fused_moe = kernels.fused_moes.get(&moe.spec)?;
+                sizes.experts_in_use = fused_moe.experts_in_use(stream)?;
+                for original in fused_moe.routing() {
                     let copy = DeviceMemory::new(stream.gpu(), original.len(), "timing kernels")?;
                     stream.copy(original, &copy, 0..copy.len())?;
                     moved.push((original.address(), copy.address()));
@@ -85,8 +86,8 @@ fn names_of(launches: &[Launch]) -> Vec<&'static str> {
         |index: usize| match (index.checked_sub(1).and_then(kernel_at), kernel_at(index + 1)) {
             (_, Some("rope_and_store")) => QKV,
             (Some("merge_attention"), _) => "gemm_attention_out",
-            (_, Some("swiglu")) => "gemm_gate_up",
-            (Some("swiglu"), _) => "gemm_down",
+            (_, Some("swiglu" | "geglu")) => "gemm_gate_up",
+            (Some("swiglu" | "geglu"), _) => "gemm_down",
             (_, Some("route")) => "gemm_router",
             (_, Some("sample")) => "gemm_head",
             _ => "gemm",

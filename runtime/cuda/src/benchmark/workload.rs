@@ -4,7 +4,9 @@ use std::fmt::{self, Display, Formatter};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
-use inferrum_engine::{BLOCK_SIZE, BlockId, Input, Sampling, Step};
+use inferrum_engine::{BLOCK_SIZE, BlockId, BlockTable, CacheGroup, Input, Sampling, Step};
+
+use crate::capacity::max_table_len;
 
 /// Decoding from one sequence to a full batch, one long context that must be split to fill the GPU,
 /// and prompts up to where attention takes as long as the GEMMs.
@@ -72,7 +74,7 @@ impl Workload {
         }
     }
 
-    /// Of each sequence, at the end.
+    /// The tokens of each sequence, at the end.
     pub(super) fn length(self) -> usize {
         match self {
             Self::Decode { context: tokens, .. } | Self::Prefill { tokens } => tokens,
@@ -86,24 +88,44 @@ impl Workload {
         }
     }
 
-    /// It uses the first so many of the cache.
-    pub(super) fn blocks(self) -> usize {
-        self.sequences() * self.length().div_ceil(BLOCK_SIZE)
+    /// How many blocks each sequence holds in a cache group.
+    fn blocks_held(self, group: CacheGroup, budget: usize) -> usize {
+        max_table_len(group, self.length(), budget.min(self.tokens() / self.sequences()))
+    }
+
+    /// It uses the first so many blocks of the cache.
+    pub(super) fn blocks(self, groups: &[CacheGroup], budget: usize) -> usize {
+        groups.iter().map(|&group| self.sequences() * self.blocks_held(group, budget)).sum()
+    }
+
+    /// The sequences' blocks alternate, as they do when all grow at once. A windowed group takes
+    /// the blocks that have left its window again.
+    fn tables(self, slot: usize, groups: &[CacheGroup], budget: usize) -> Vec<BlockTable> {
+        let table = |(index, &group): (usize, _)| {
+            let first = self.blocks(&groups[..index], budget) + slot;
+            let held = (first..).step_by(self.sequences()).take(self.blocks_held(group, budget));
+            let blocks = held.cycle().take(self.length().div_ceil(BLOCK_SIZE));
+            BlockTable::new(group, blocks.map(|block| block as BlockId).collect())
+        };
+        groups.iter().enumerate().map(table).collect()
     }
 
     /// A prompt is cut into chunks of `budget` tokens, of which only the last is sampled from.
-    pub(super) fn steps(self, vocab_size: usize, budget: usize) -> Vec<Step> {
-        let (sequences, length) = (self.sequences(), self.length());
+    pub(super) fn steps(
+        self,
+        vocab_size: usize,
+        groups: &[CacheGroup],
+        budget: usize,
+    ) -> Vec<Step> {
+        let sequences = self.sequences();
+        let length = self.length();
         let first_position = length - self.tokens() / sequences;
         let step_from = |start: usize| {
             let end = length.min(start + budget);
             let mut step = Step::default();
             for slot in 0..sequences {
-                // The sequences' blocks alternate, as they do when all grow at once.
-                let blocks = (slot..self.blocks()).step_by(sequences);
-                let table: Vec<_> = blocks.map(|block| block as BlockId).collect();
                 let token = |position| Input::Token(((slot + position) % vocab_size) as u32);
-                step.push_span((start..end).map(token), start, &table);
+                step.push_span((start..end).map(token), start, &self.tables(slot, groups, budget));
                 if end == length {
                     step.sample_last_row(slot as u32, Sampling::GREEDY, None);
                 }
@@ -116,6 +138,8 @@ impl Workload {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -136,8 +160,22 @@ mod tests {
     }
 
     #[test]
+    fn a_windowed_group_takes_few_blocks_and_no_step_has_a_block_twice() {
+        let groups = [CacheGroup::Window(40), CacheGroup::Full];
+        let decode = Workload::Decode { batch: 3, context: 1600 };
+        assert_eq!(decode.blocks(&groups, 50), 3 * (4 + 100));
+        for workload in [decode, Workload::Prefill { tokens: 1600 }] {
+            for step in workload.steps(100, &groups, 50) {
+                let mut free: BTreeSet<_> = (0..workload.blocks(&groups, 50) as BlockId).collect();
+                let mut used = step.cache_groups.iter().flat_map(|tables| &tables.blocks);
+                assert!(used.all(|block| free.remove(block)));
+            }
+        }
+    }
+
+    #[test]
     fn a_long_prompt_is_cut_into_chunks_and_sampled_once() {
-        let steps = Workload::Prefill { tokens: 70 }.steps(100, 32);
+        let steps = Workload::Prefill { tokens: 70 }.steps(100, &[CacheGroup::Full], 32);
         let shape = |step: &Step| (step.spans[0].cached, step.num_tokens(), step.logit_rows.len());
         assert_eq!(Vec::from_iter(steps.iter().map(shape)), [(0, 32, 0), (32, 32, 0), (64, 6, 1)]);
     }

@@ -1,15 +1,15 @@
-//! Routing and the grouped products, on one rank's share of the experts.
+//! Routing and the grouped GEMMs, on one rank's shard of the experts.
 
 use anyhow::{Context, Result};
 use half::bf16;
-use inferrum_model::{Activation, Kernels, Loader, Mixture, Rows};
+use inferrum_model::{Activation, Kernels, Loader, MoeSpec, Rows};
 
-use super::rig::{Depth, PADDING, Rig, dot, narrow, noise};
+use super::harness::{Depth, Harness, PADDING, dot, for_each_spec, narrow, noise};
 use crate::driver::DeviceMemory;
-use crate::loader::{Experts, Matrix};
+use crate::operations::{Matrix, Moe};
 
 /// The activations and the results are rounded to bf16, and are about 1 in size.
-const MIXTURE_ERROR: f64 = 0.02;
+const MOE_ERROR: f64 = 0.02;
 /// Only so many experts differ, which spares the CPU the time to draw the rest.
 const DISTINCT: usize = 3;
 /// A real expert is too large to draw at every start. All but this many of its units and of its
@@ -55,11 +55,12 @@ struct Reference {
 }
 
 impl Reference {
-    fn random(rig: &Rig, mixture: &Mixture, index: usize) -> Self {
-        let most = if rig.depth == Depth::Quick { QUICK_ROWS } else { usize::MAX };
-        let (hidden, units) = (rig.config.hidden_size, mixture.intermediate_size.min(most));
+    fn random(harness: &Harness, spec: &MoeSpec, index: usize) -> Self {
+        let most = if harness.depth == Depth::Quick { QUICK_ROWS } else { usize::MAX };
+        let hidden = spec.hidden_size;
+        let units = spec.expert.intermediate_size.min(most);
         let linear = |part, outputs, inputs| {
-            Linear::random((1000 + 3 * index + part) as u64, outputs, inputs, mixture.has_biases)
+            Linear::random((1000 + 3 * index + part) as u64, outputs, inputs, spec.has_biases)
         };
         Self {
             gate: linear(0, units, hidden),
@@ -71,6 +72,7 @@ impl Reference {
     fn apply(&self, activation: Activation, input: &[f64]) -> Vec<f64> {
         let activate = |(gate, up): (f64, f64)| match activation {
             Activation::Swiglu => gate / (1.0 + (-gate).exp()) * up,
+            Activation::Geglu => unreachable!("`Specs::of` refuses experts with GELU"),
             Activation::ClampedSwiglu { alpha, limit } => {
                 let limit = f64::from(limit);
                 let (gate, up) = (gate.min(limit), up.clamp(-limit, limit));
@@ -86,12 +88,12 @@ impl Reference {
 /// A matrix of `count` experts that have `outputs` rows each, and its biases. `place` says where
 /// row `index` of an expert's `part` goes.
 fn upload(
-    rig: &mut Rig,
+    harness: &mut Harness,
     [count, outputs, inputs]: [usize; 3],
     parts: &[Vec<&Linear>],
     place: impl Fn(usize, usize) -> usize,
 ) -> Result<(Matrix, Option<DeviceMemory>)> {
-    let stream = &rig.kernels.stream;
+    let stream = &harness.kernels.stream;
     let memory =
         DeviceMemory::new(stream.gpu(), count * outputs * inputs * 2, "the experts' check")?;
     stream.fill(&memory, 0..memory.len(), 0)?;
@@ -110,60 +112,71 @@ fn upload(
             }
         }
     }
-    Ok((Matrix { memory, outputs: count * outputs, inputs }, Some(rig.loader.load_vector(biases)?)))
+    Ok((Matrix { memory, outputs: count * outputs, inputs }, Some(harness.loader.vector(biases)?)))
 }
 
-fn load(rig: &mut Rig, mixture: &Mixture, references: &[Reference]) -> Result<Experts> {
-    let (count, hidden, inner) =
-        (mixture.share(rig.rank).len(), rig.config.hidden_size, mixture.intermediate_size);
-    let place = |is_up, unit| match mixture.activation {
-        Activation::Swiglu => is_up * inner + unit,
+fn load(
+    harness: &mut Harness,
+    spec: &MoeSpec,
+    references: &[Reference],
+    bias: &[f64],
+) -> Result<Moe> {
+    let count = harness.rank.experts(spec.num_experts).len();
+    let hidden = spec.hidden_size;
+    let inner = spec.expert.intermediate_size;
+    let place = |is_up, unit| match spec.expert.activation {
+        Activation::Swiglu | Activation::Geglu => is_up * inner + unit,
         Activation::ClampedSwiglu { .. } => 2 * unit + is_up,
     };
     let parts: Vec<_> = references.iter().map(|expert| vec![&expert.gate, &expert.up]).collect();
-    let (gate_up, gate_up_bias) = upload(rig, [count, 2 * inner, hidden], &parts, place)?;
+    let (gate_up, gate_up_bias) = upload(harness, [count, 2 * inner, hidden], &parts, place)?;
     let parts: Vec<_> = references.iter().map(|expert| vec![&expert.down]).collect();
-    let (down, down_bias) = upload(rig, [count, hidden, inner], &parts, |_, output| output)?;
-    Ok(Experts { gate_up, down, gate_up_bias, down_bias })
+    let (down, down_bias) = upload(harness, [count, hidden, inner], &parts, |_, output| output)?;
+    let router_bias =
+        Some(harness.loader.vector(bias.iter().map(|&value| value as f32).collect())?);
+    Ok(Moe { spec: *spec, router_bias, gate_up, down, gate_up_bias, down_bias })
 }
 
 /// The chosen experts, with their weights. Of two that tie, the first wins.
-fn choose(mixture: &Mixture, logits: &[f64]) -> Vec<(usize, f64)> {
+fn choose(spec: &MoeSpec, logits: &[f64]) -> Vec<(usize, f64)> {
     let mut order: Vec<usize> = (0..logits.len()).collect();
     order.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
-    let rivals = if mixture.renormalize { mixture.per_token } else { logits.len() };
+    let rivals = if spec.renormalize { spec.top_k } else { logits.len() };
     let total: f64 = order[..rivals].iter().map(|&expert| logits[expert].exp()).sum();
-    order[..mixture.per_token]
-        .iter()
-        .map(|&expert| (expert, logits[expert].exp() / total))
-        .collect()
+    order[..spec.top_k].iter().map(|&expert| (expert, logits[expert].exp() / total)).collect()
 }
 
-pub(super) fn experts(rig: &mut Rig) -> Result<()> {
-    let mixture = rig.config.mixture.context("the model has no experts")?;
-    let (hidden, count, rank) = (rig.config.hidden_size, mixture.num_experts, rig.rank);
-    let share = mixture.share(rank);
+pub(super) fn experts(harness: &mut Harness) -> Result<()> {
+    for_each_spec(harness.specs.moes.clone(), |&spec| check_spec(harness, spec))
+}
+
+fn check_spec(harness: &mut Harness, spec: MoeSpec) -> Result<()> {
+    let MoeSpec { hidden_size: hidden, num_experts: count, .. } = spec;
+    let rank = harness.rank;
+    let shard = rank.experts(count);
     let references: Vec<_> =
-        (0..DISTINCT).map(|index| Reference::random(rig, &mixture, index)).collect();
-    let loaded = load(rig, &mixture, &references)?;
+        (0..DISTINCT).map(|index| Reference::random(harness, &spec, index)).collect();
     // Multiples of a quarter, so that sums are exact and ties common. The offset would overflow a
     // softmax that did not subtract its maximum.
     let quarters = |seed, count| -> Vec<f64> {
         noise(seed, count, 6.0).into_iter().map(|value| value.round() / 4.0).collect()
     };
     let bias: Vec<f64> = quarters(9, count).into_iter().map(|value| value + 100.0).collect();
-    let loaded_bias = rig.loader.load_vector(bias.iter().map(|&value| value as f32).collect())?;
+    let moe = load(harness, &spec, &references, &bias)?;
 
-    for tokens in if rig.depth == Depth::Quick { &[3][..] } else { &[1, 40, 117] } {
+    for tokens in if harness.depth == Depth::Quick { &[3][..] } else { &[1, 40, 117] } {
         // The ranks are uneven, and the first of several is idle.
-        let mut step = rig.step_of(&[(0, *tokens)]);
+        let mut step = harness.step_of(&[(0, *tokens)]);
         let load =
             |index: usize| if index == rank.index { *tokens } else { (index * 29).min(*tokens) };
         step.group_tokens = (0..rank.count).map(load).collect();
-        rig.set_step(&step)?;
-        let (bucket, buffer) = (tokens + PADDING, rig.loader.logit_buffer(Rows::Group, count)?);
+        harness.set_step(&step)?;
+        let bucket = tokens + PADDING;
+        let buffer = harness.loader.f32_buffer(Rows::AllRanks, count)?;
 
-        let (mut inputs, mut all_logits, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut all_logits = Vec::new();
+        let mut wanted = Vec::new();
         for row in 0..rank.count * bucket {
             let is_real = row % bucket < step.group_tokens[row / bucket];
             let input =
@@ -172,12 +185,12 @@ pub(super) fn experts(rig: &mut Rig) -> Result<()> {
             let biased: Vec<f64> =
                 logits.iter().zip(&bias).map(|(logit, bias)| logit + bias).collect();
             let mut sum = vec![0.0; hidden];
-            for (expert, weight) in choose(&mixture, &biased)
+            for (expert, weight) in choose(&spec, &biased)
                 .into_iter()
-                .filter(|(expert, _)| is_real && share.contains(expert))
+                .filter(|(expert, _)| is_real && shard.contains(expert))
             {
-                let result =
-                    references[(expert - share.start) % DISTINCT].apply(mixture.activation, &input);
+                let result = references[(expert - shard.start) % DISTINCT]
+                    .apply(spec.expert.activation, &input);
                 sum.iter_mut()
                     .zip(spread_out(&result, hidden))
                     .for_each(|(sum, value)| *sum += weight * value);
@@ -189,12 +202,13 @@ pub(super) fn experts(rig: &mut Rig) -> Result<()> {
             wanted.extend(sum);
         }
 
-        rig.kernels.stream.write(&all_logits, &buffer.memory)?;
-        let (input, mut out) =
-            (rig.buffer(Rows::Group, hidden, &inputs)?, rig.buffer(Rows::Group, hidden, &[])?);
-        rig.kernels.route(&buffer, Some(&loaded_bias))?;
-        rig.kernels.experts(&input, &loaded, &mut out)?;
-        rig.expect(&out, &wanted, MIXTURE_ERROR)
+        harness.kernels.stream.write(&all_logits, &buffer.memory)?;
+        let input = harness.buffer(Rows::AllRanks, hidden, &inputs)?;
+        let mut out = harness.buffer(Rows::AllRanks, hidden, &[])?;
+        harness.kernels.route(&moe, &buffer)?;
+        harness.kernels.experts(&moe, &input, &mut out)?;
+        harness
+            .expect(&out, &wanted, MOE_ERROR)
             .with_context(|| format!("with {:?} tokens", step.group_tokens))?;
     }
     Ok(())

@@ -4,51 +4,77 @@
 //! whatever the model's shape.
 
 mod attention;
-mod collectives;
+mod cache_image;
 mod experts;
+mod harness;
 mod model;
-mod rig;
+mod rope;
 mod rowwise;
 mod sampling;
 mod sampling_oracle;
 mod selection;
+mod shapes;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use inferrum_engine::Limits;
-use inferrum_model::{Config, Device, Rank, Weights};
+use inferrum_model::{Activation, Heads, ModelPlan, Rank};
 use serde::Serialize;
-use serde_json::{Value, json};
 
-pub(crate) use self::collectives::Probe;
-use self::rig::{Depth, Rig};
+use self::harness::{Depth, Harness};
+pub use self::model::Reference;
 pub use self::selection::Selection;
+use self::shapes::Shape;
+use crate::compile::Cubins;
 use crate::driver::{Gpu, Stream};
 use crate::panics::catch_panic;
-use crate::program::{Cubin, Program};
+use crate::program::Program;
 use crate::sources::Variant;
+use crate::specs::Specs;
 
-/// One node's.
+/// As many as one node has.
 const MOST_RANKS: usize = 8;
 
-type KernelCheck = fn(&mut Rig) -> Result<()>;
+/// It covers each of a model's specs that uses the kernel.
+#[derive(Clone, Copy)]
+struct KernelCheck {
+    name: &'static str,
+    run: fn(&mut Harness) -> Result<()>,
+    applies_to: fn(&Specs) -> bool,
+}
 
-const KERNEL_CHECKS: [(&str, KernelCheck); 9] = [
-    ("embed", rowwise::embed),
-    ("add_rms_norm", rowwise::add_rms_norm),
-    ("matmul", rowwise::matmul),
-    ("rope_and_store", attention::rope_and_store),
-    ("attention", attention::attention),
-    ("swiglu", rowwise::swiglu),
-    ("experts", experts::experts),
-    ("gather_logit_rows", rowwise::gather_logit_rows),
-    ("sample", sampling::sample),
+impl KernelCheck {
+    const fn new(name: &'static str, run: fn(&mut Harness) -> Result<()>) -> Self {
+        Self { name, run, applies_to: |_| true }
+    }
+
+    const fn only_if(self, applies_to: fn(&Specs) -> bool) -> Self {
+        Self { applies_to, ..self }
+    }
+}
+
+const KERNEL_CHECKS: [KernelCheck; 12] = [
+    KernelCheck::new("embed", rowwise::embed),
+    KernelCheck::new("rotations", rope::rotations)
+        .only_if(|specs| specs.attention.iter().any(|spec| spec.rotary_dim > 0)),
+    KernelCheck::new("add_rms_norm", rowwise::add_rms_norm),
+    KernelCheck::new("rms_norm", rowwise::rms_norm),
+    KernelCheck::new("matmul", rowwise::matmul),
+    KernelCheck::new("rope_and_store", rope::rope_and_store),
+    KernelCheck::new("attention", attention::attention),
+    KernelCheck::new("swiglu", rowwise::swiglu).only_if(|specs| has_mlp(specs, Activation::Swiglu)),
+    KernelCheck::new("geglu", rowwise::geglu).only_if(|specs| has_mlp(specs, Activation::Geglu)),
+    KernelCheck::new("experts", experts::experts).only_if(|specs| !specs.moes.is_empty()),
+    KernelCheck::new("gather_logit_rows", rowwise::gather_logit_rows),
+    KernelCheck::new("sample", sampling::sample),
 ];
+/// It takes most of the GPU's memory, so no start-up runs it.
+const LAST_BLOCK: KernelCheck = KernelCheck::new("last block", rope::last_block);
 
-/// Starts another back end on a model, to compare with.
-pub type Reference = fn(&Config, &Weights, Limits) -> Result<Box<dyn Device>>;
+fn has_mlp(specs: &Specs, activation: Activation) -> bool {
+    specs.mlps.iter().any(|spec| spec.activation == activation)
+}
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
@@ -59,16 +85,11 @@ pub struct Outcome {
 }
 
 /// The part that every start can afford, on the very kernels that are about to serve.
-pub(crate) fn at_start(
-    stream: &Arc<Stream>,
-    program: &Arc<Program>,
-    config: &Config,
-    rank: Rank,
-) -> Result<()> {
+pub(crate) fn at_start(stream: &Arc<Stream>, program: &Arc<Program>, rank: Rank) -> Result<()> {
     let started = Instant::now();
-    let mut rig = Rig::new(stream, program, config, rank, Depth::Quick)?;
-    for (name, check) in kernel_checks(config) {
-        check(&mut rig).with_context(|| {
+    let mut harness = Harness::new(stream, program, rank, Depth::Quick)?;
+    for KernelCheck { name, run, .. } in kernel_checks(&program.specs) {
+        run(&mut harness).with_context(|| {
             format!("the GPU failed the start-up check of {name} (run `inferrum gpu-check`)")
         })?;
     }
@@ -78,11 +99,11 @@ pub(crate) fn at_start(
 
 /// Reads `all`, `none`, or a list of groups and kernels with commas between.
 pub fn parse_selection(list: &str) -> Result<Selection> {
-    Selection::parse(list, &KERNEL_CHECKS.map(|(name, _)| name))
+    Selection::parse(list, &KERNEL_CHECKS.map(|check| check.name))
 }
 
-fn kernel_checks(config: &Config) -> impl Iterator<Item = (&'static str, KernelCheck)> {
-    KERNEL_CHECKS.into_iter().filter(|&(name, _)| name != "experts" || config.has_experts())
+fn kernel_checks(specs: &Specs) -> Vec<KernelCheck> {
+    KERNEL_CHECKS.into_iter().filter(|check| (check.applies_to)(specs)).collect()
 }
 
 /// The checks of `gpu-check`. None that fails keeps a later one from running.
@@ -99,29 +120,29 @@ type Report<'a> = &'a mut dyn FnMut(&'static str, Result<()>);
 impl Checks<'_> {
     /// Every kernel at many sizes, and then whole models, each in a few awkward shapes. Last, the
     /// check that a server would make at its start with `model`.
-    pub fn on_one_gpu(&self, model: &Config, report: &mut impl FnMut(Outcome)) -> Result<()> {
+    pub fn on_one_gpu(&self, model: &ModelPlan, report: &mut impl FnMut(Outcome)) -> Result<()> {
         let selection = self.selection;
-        for config in &shapes()? {
-            let mut kernels: Vec<_> = kernel_checks(config).collect();
-            kernels.push(("last block", attention::last_block));
-            kernels.retain(|(name, _)| selection.has_kernel(name));
+        for Shape { name, plan } in &shapes::all()? {
+            let mut kernels = kernel_checks(&Specs::of(plan)?);
+            kernels.push(LAST_BLOCK);
+            kernels.retain(|check| selection.has_kernel(check.name));
             if kernels.is_empty() && !selection.models {
                 continue;
             }
-            self.in_shape(config, "", report, |cubin, report| {
+            self.in_shape(name, plan, report, |cubins, report| {
                 // The middle one of three ranks, if it has experts.
-                let rank = config.ranks(3)?[1];
-                let checked = self.kernels(config, cubin, rank, Depth::Thorough, &kernels, report);
+                let rank = plan.ranks(3)?[1];
+                let checked = self.kernels(cubins, rank, Depth::Thorough, &kernels, report);
                 if selection.models {
-                    model::check(self.gpu, config, cubin, self.reference, report);
+                    model::check(self.gpu, plan, cubins, self.reference, report);
                 }
                 checked
             });
         }
         if selection.start_up {
-            let kernels: Vec<_> = kernel_checks(model).collect();
-            self.in_shape(model, ", at start-up", report, |cubin, report| {
-                self.kernels(model, cubin, Rank::ALONE, Depth::Quick, &kernels, report)
+            self.in_shape("At start-up", model, report, |cubins, report| {
+                let kernels = kernel_checks(&cubins.specs);
+                self.kernels(cubins, Rank::ALONE, Depth::Quick, &kernels, report)
             });
         }
         Ok(())
@@ -132,9 +153,9 @@ impl Checks<'_> {
     pub fn over_nccl(&self, report: &mut impl FnMut(Outcome)) -> Result<()> {
         let ranks = self.gpu.info().visible_gpus.min(MOST_RANKS);
         if self.selection.nccl && ranks > 1 {
-            let config = &shapes()?.pop().context("there is no shape")?;
-            self.in_shape(config, "", report, |cubin, report| {
-                report("experts over NCCL", model::check_ranks(self.gpu, ranks, config, cubin));
+            let Shape { name, plan } = &shapes::with_experts()?;
+            self.in_shape(name, plan, report, |cubins, report| {
+                report("experts over NCCL", model::check_ranks(self.gpu, ranks, plan, cubins));
                 Ok(())
             });
         }
@@ -144,18 +165,20 @@ impl Checks<'_> {
     /// Compiles for a shape and runs `checks`. What keeps them from running is a failed check too.
     fn in_shape(
         &self,
-        config: &Config,
-        remark: &str,
+        name: &str,
+        plan: &ModelPlan,
         report: &mut impl FnMut(Outcome),
-        checks: impl FnOnce(&Cubin, Report) -> Result<()>,
+        checks: impl FnOnce(&Cubins, Report) -> Result<()>,
     ) {
-        let Config { family, num_heads, num_kv_heads, head_dim, .. } = config;
-        let shape = format!("{family:?}, {num_heads}/{num_kv_heads} heads of {head_dim}{remark}");
+        let shape = format!("{name}, {}", describe_heads(plan));
         let mut report = |name, result: Result<()>| {
             let failure = result.err().map(|error| format!("{error:#}"));
             report(Outcome { name, shape: shape.clone(), failure });
         };
-        let run = || checks(&Cubin::build(self.gpu.info(), config, self.variant)?, &mut report);
+        let run = || {
+            let cubins = Cubins::build(self.gpu.info(), Specs::of(plan)?, self.variant)?;
+            checks(&cubins, &mut report)
+        };
         if let Err(error) = catch_panic(run) {
             report("set-up", Err(error));
         }
@@ -163,57 +186,27 @@ impl Checks<'_> {
 
     fn kernels(
         &self,
-        config: &Config,
-        cubin: &Cubin,
+        cubins: &Cubins,
         rank: Rank,
         depth: Depth,
-        checks: &[(&'static str, KernelCheck)],
+        checks: &[KernelCheck],
         report: Report,
     ) -> Result<()> {
         self.gpu.bind()?;
         let stream = Arc::new(Stream::new(self.gpu)?);
-        let program = Arc::new(Program::load(self.gpu, config, cubin)?);
-        let mut rig = Rig::new(&stream, &program, config, rank, depth)?;
-        for (name, check) in checks {
-            report(name, catch_panic(|| check(&mut rig)));
+        let program = Arc::new(Program::load(self.gpu, cubins)?);
+        let mut harness = Harness::new(&stream, &program, rank, depth)?;
+        for check in checks {
+            report(check.name, catch_panic(|| (check.run)(&mut harness)));
         }
         Ok(())
     }
 }
 
-/// Both head sizes. Groups that divide no tile, of one, and wider than a warp's queries. Widths
-/// that leave threads idle or need a second turn, vocabularies that fill no vector, and every
-/// feature of a family.
-fn shapes() -> Result<Vec<Config>> {
-    let shape = |(sizes, mut config): ([usize; 6], Value)| {
-        let names = [
-            "num_attention_heads",
-            "num_key_value_heads",
-            "head_dim",
-            "hidden_size",
-            "intermediate_size",
-            "vocab_size",
-        ];
-        names.into_iter().zip(sizes).for_each(|(name, size)| config[name] = size.into());
-        config["num_hidden_layers"] = 2.into();
-        Config::parse(config.as_object().context("a config is an object")?)
-    };
-    let qwen = json!({
-        "model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 4,
-        "moe_intermediate_size": 72, "mlp_only_layers": [0], "use_sliding_window": true,
-        "sliding_window": 150,
-    });
-    let gpt_oss = json!({
-        "model_type": "gpt_oss", "num_local_experts": 37, "num_experts_per_tok": 3,
-        "sliding_window": 41, "swiglu_limit": 1.5,
-    });
-    [
-        ([6, 2, 64, 72, 2056, 66_003], json!({"model_type": "llama", "rope_theta": 500_000})),
-        ([11, 11, 128, 2056, 40, 77], json!({"model_type": "llama"})),
-        ([18, 1, 128, 136, 88, 1001], qwen),
-        ([5, 1, 64, 200, 104, 301], gpt_oss),
-    ]
-    .map(shape)
-    .into_iter()
-    .collect()
+/// As in `32/8 heads of 128`.
+fn describe_heads(plan: &ModelPlan) -> String {
+    let mut heads: Vec<_> = plan.attention_specs().iter().map(|spec| spec.heads).collect();
+    heads.dedup();
+    let describe = |Heads { query, kv, dim }| format!("{query}/{kv} heads of {dim}");
+    Vec::from_iter(heads.into_iter().map(describe)).join(", ")
 }

@@ -3,27 +3,30 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use inferrum_engine::{BlockId, Edits, Input, Limits, Sample, Sampling, Step, mask_words};
-use inferrum_model::{Config, Device, Weights};
+use inferrum_engine::{
+    BLOCK_SIZE, BlockId, BlockTable, Input, Limits, RowProcessors, Sample, Sampling, Step,
+    mask_words,
+};
+use inferrum_model::{Device, ModelPlan};
 
-use super::Reference;
+use crate::compile::Cubins;
+use crate::device::{CudaDevice, Options};
 use crate::driver::{Gpu, Stream};
 use crate::loader::NAN_BYTE;
-use crate::program::{Cubin, Program};
+use crate::program::Program;
+use crate::sizing::KvSize;
 use crate::start::{start, together};
-use crate::{CudaDevice, KvSize, Options};
 
-const LIMITS: Limits = Limits {
-    num_blocks: 3 * BLOCKS_EACH,
-    max_num_seqs: 3,
-    max_num_batched_tokens: 72,
-    prefix_caching: false,
-};
-const BLOCKS_EACH: usize = 13;
+/// Starts another back end on a model, to compare with.
+pub type Reference = fn(&ModelPlan, Limits) -> Result<Box<dyn Device>>;
+
+const SEQUENCES: usize = 3;
+/// In each cache group.
+const BLOCKS_PER_SEQUENCE: usize = 13;
 
 /// The rows that each of three sequences has in each step: prompts in chunks, decoding, and both
 /// together; full buckets and padded ones; and a context that is split.
-const SCRIPT: [[usize; 3]; 8] =
+const SCRIPT: [[usize; SEQUENCES]; 8] =
     [[5, 0, 0], [1, 71, 0], [1, 60, 2], [0, 61, 1], [1, 1, 1], [0, 1, 0], [1, 0, 1], [1, 1, 1]];
 
 /// Logits are about 1 in size here, and have been through some twenty roundings to bf16.
@@ -32,30 +35,50 @@ const MEAN_ERROR: f32 = 0.04;
 
 type Samples = Vec<Option<Sample>>;
 
+fn limits(plan: &ModelPlan) -> Limits {
+    Limits {
+        num_blocks: plan.cache_layout().groups.len() * SEQUENCES * BLOCKS_PER_SEQUENCE,
+        max_num_seqs: SEQUENCES,
+        max_num_batched_tokens: 72,
+        prefix_caching: false,
+    }
+}
+
+/// The blocks of all sequences and cache groups alternate.
+fn tables(plan: &ModelPlan, slot: usize) -> Vec<BlockTable> {
+    let groups = plan.cache_layout().groups;
+    let table = |(index, &group): (usize, _)| {
+        let blocks = (index * SEQUENCES + slot..).step_by(groups.len() * SEQUENCES);
+        BlockTable::new(group, blocks.take(BLOCKS_PER_SEQUENCE).map(|id| id as BlockId).collect())
+    };
+    groups.iter().enumerate().map(table).collect()
+}
+
 /// A mask leaves each row one token to draw, so every device goes on with the same ones.
-fn steps(vocab: usize) -> Vec<Step> {
+fn steps(plan: &ModelPlan) -> Vec<Step> {
+    let vocab = plan.vocab_size;
     // Never 0, which is the padding's token.
     let token = |slot: usize, position: usize| 1 + (slot * 31 + position * 7919) % (vocab - 1);
-    let mut lengths = [0; 3];
-    let step = |rows: [usize; 3]| {
+    let mut lengths = [0; SEQUENCES];
+    let step = |rows: [usize; SEQUENCES]| {
         let mut step = Step::default();
         for (slot, rows) in rows.into_iter().enumerate().filter(|&(_, rows)| rows > 0) {
-            let (start, end) = (lengths[slot], lengths[slot] + rows);
+            let start = lengths[slot];
+            let end = start + rows;
             let input = |position| match rows {
                 1 => Input::LastSample(slot as u32),
                 _ => Input::Token(token(slot, position) as u32),
             };
-            let blocks: Vec<_> =
-                (0..BLOCKS_EACH).map(|index| (index * 3 + slot) as BlockId).collect();
-            step.push_span((start..end).map(input), start, &blocks);
-            let (mask, next) = (step.masks.len(), token(slot, end));
+            step.push_span((start..end).map(input), start, &tables(plan, slot));
+            let mask = step.masks.len();
+            let next = token(slot, end);
             step.masks.resize(mask + mask_words(vocab), 0);
             step.masks[mask + next / 32] = 1 << (next % 32);
             let sampling = Sampling { logprobs: Some(3), ..Sampling::GREEDY };
             step.sample_last_row(
                 slot as u32,
                 sampling,
-                Some(Edits { mask: Some(mask), ..Edits::default() }),
+                Some(RowProcessors { mask: Some(mask), ..RowProcessors::default() }),
             );
             lengths[slot] = end;
         }
@@ -79,25 +102,30 @@ fn run(device: &mut dyn Device, steps: &[Step], replayed: bool) -> Result<Sample
 
 fn load(
     gpus: &[Gpu],
-    config: &Config,
-    cubin: &Cubin,
+    plan: &ModelPlan,
+    cubins: &Cubins,
     enforce_eager: bool,
 ) -> Result<Vec<CudaDevice>> {
+    let limits = limits(plan);
     let options = Options {
-        max_num_batched_tokens: LIMITS.max_num_batched_tokens,
-        max_num_seqs: LIMITS.max_num_seqs,
-        max_len: BLOCKS_EACH * inferrum_engine::BLOCK_SIZE,
-        kv_size: KvSize::Bytes(LIMITS.num_blocks * config.kv_block_bytes()),
+        max_num_batched_tokens: limits.max_num_batched_tokens,
+        max_num_seqs: limits.max_num_seqs,
+        max_len: BLOCKS_PER_SEQUENCE * BLOCK_SIZE,
+        kv_size: KvSize::Bytes(limits.num_blocks * plan.cache_layout().block_bytes()),
         enforce_eager,
         kernel_cache: None,
     };
-    let program =
-        |stream: &Arc<Stream>, _| Program::load(stream.gpu(), config, cubin).map(Arc::new);
-    start(gpus, config, &Weights::random(config)?, &options, program)
+    let program = |stream: &Arc<Stream>, _| Program::load(stream.gpu(), cubins).map(Arc::new);
+    start(gpus, plan, &options, program)
 }
 
-fn load_one(gpu: &Gpu, config: &Config, cubin: &Cubin, enforce_eager: bool) -> Result<CudaDevice> {
-    Ok(load(std::slice::from_ref(gpu), config, cubin, enforce_eager)?.remove(0))
+fn load_one(
+    gpu: &Gpu,
+    plan: &ModelPlan,
+    cubins: &Cubins,
+    enforce_eager: bool,
+) -> Result<CudaDevice> {
+    Ok(load(std::slice::from_ref(gpu), plan, cubins, enforce_eager)?.remove(0))
 }
 
 fn expect_same(got: &Samples, wanted: &Samples) -> Result<()> {
@@ -108,8 +136,8 @@ fn expect_same(got: &Samples, wanted: &Samples) -> Result<()> {
     Ok(())
 }
 
-fn expect_close(got: &Samples, wanted: &Samples, config: &Config) -> Result<()> {
-    // Of the likeliest only the logprobs: two tokens that are close may change places.
+fn expect_close(got: &Samples, wanted: &Samples, plan: &ModelPlan) -> Result<()> {
+    // The likeliest tokens are compared by their logprobs alone, since close ones may swap places.
     let figures = |samples: &Samples| -> Option<(Vec<_>, Vec<_>)> {
         let (mut tokens, mut figures) = (Vec::new(), Vec::new());
         for sample in samples {
@@ -133,16 +161,21 @@ fn expect_close(got: &Samples, wanted: &Samples, config: &Config) -> Result<()> 
     tracing::debug!("logprobs are off by {mean} on average, and {largest} at most");
     // Rounding can give a token another expert, which changes its own row by more than that.
     ensure!(
-        mean <= MEAN_ERROR && (largest <= LARGEST_ERROR || config.has_experts()),
+        mean <= MEAN_ERROR && (largest <= LARGEST_ERROR || plan.has_experts()),
         "logprobs are off by {mean:.3} on average, and {largest:.3} at most"
     );
     Ok(())
 }
 
 /// The ranks start the script one step apart, so they are uneven, and at times idle.
-pub(super) fn check_ranks(gpu: &Gpu, ranks: usize, config: &Config, cubin: &Cubin) -> Result<()> {
-    let script = steps(config.vocab_size);
-    let wanted = run(&mut load_one(gpu, config, cubin, false)?, &script, true)?;
+pub(super) fn check_ranks(
+    gpu: &Gpu,
+    ranks: usize,
+    plan: &ModelPlan,
+    cubins: &Cubins,
+) -> Result<()> {
+    let script = steps(plan);
+    let wanted = run(&mut load_one(gpu, plan, cubins, false)?, &script, true)?;
     let step_at = |time: usize, rank| {
         time.checked_sub(rank).and_then(|index| script.get(index)).cloned().unwrap_or_default()
     };
@@ -153,22 +186,22 @@ pub(super) fn check_ranks(gpu: &Gpu, ranks: usize, config: &Config, cubin: &Cubi
         };
         (0..script.len() + ranks - 1).map(step).collect::<Vec<_>>()
     };
-    let devices = load(&gpu.with_peers(ranks)?, config, cubin, false)?;
+    let devices = load(&gpu.with_peers(ranks)?, plan, cubins, false)?;
     let work: Vec<_> = devices.into_iter().zip((0..ranks).map(steps_of)).collect();
     let done = together(work, |(device, steps)| run(device, steps, true))?;
-    done.iter().try_for_each(|(_, got)| expect_close(got, &wanted, config))
+    done.iter().try_for_each(|(_, got)| expect_close(got, &wanted, plan))
 }
 
 pub(super) fn check(
     gpu: &Gpu,
-    config: &Config,
-    cubin: &Cubin,
+    plan: &ModelPlan,
+    cubins: &Cubins,
     reference: Reference,
     mut report: impl FnMut(&'static str, Result<()>),
 ) {
-    let steps = &steps(config.vocab_size);
+    let steps = &steps(plan);
     let replay = || {
-        let mut device = load_one(gpu, config, cubin, false)?;
+        let mut device = load_one(gpu, plan, cubins, false)?;
         Ok((run(&mut device, steps, true)?, device))
     };
     let (replayed, mut device) = match replay() {
@@ -176,19 +209,20 @@ pub(super) fn check(
         Err(error) => return report("replay", Err(error)),
     };
     let eager =
-        load_one(gpu, config, cubin, true).and_then(|mut device| run(&mut device, steps, false));
+        load_one(gpu, plan, cubins, true).and_then(|mut device| run(&mut device, steps, false));
     report("replay equals eager", eager.and_then(|eager| expect_same(&replayed, &eager)));
 
-    let on_cpu = || run(&mut *reference(config, &Weights::random(config)?, LIMITS)?, steps, false);
+    let on_cpu = || run(&mut *reference(plan, limits(plan))?, steps, false);
     report(
         "model agrees with CPU",
-        on_cpu().and_then(|wanted| expect_close(&replayed, &wanted, config)),
+        on_cpu().and_then(|wanted| expect_close(&replayed, &wanted, plan)),
     );
 
     // With token 0's embedding NaN, the padding rows are NaN in every buffer of every layer.
     let mut poisoned = || {
-        let (stream, embedding) = (&device.kernels.stream, device.decoder.embedding());
-        let cache = device.kernels.cache.as_ref().context("there is no cache")?;
+        let stream = &device.kernels.stream;
+        let embedding = device.decoder.embedding();
+        let cache = &device.kernels.cache()?.memory;
         stream.gpu().bind()?;
         stream.fill(&embedding.memory, 0..embedding.inputs * size_of::<u16>(), NAN_BYTE)?;
         stream.fill(cache, 0..cache.len(), NAN_BYTE)?;

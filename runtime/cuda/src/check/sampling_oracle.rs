@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use inferrum_engine::{
-    Adjustment, Input, LogitRow, Logprobs, Penalties, Sample, Sampling, Step, TokenId,
+    Input, LogitRow, Logprobs, Penalties, Sample, Sampling, Step, TokenEntry, TokenId,
 };
 
 /// How far outside a token's share of the whole weight its draw may lie.
@@ -19,7 +19,7 @@ pub(super) struct Expected {
 
 impl Expected {
     pub fn of(logits: &[f32], step: &Step, row: &LogitRow, last_samples: &[u32]) -> Self {
-        let scores = edited(logits, step, row, last_samples);
+        let scores = processed(logits, step, row, last_samples);
         let has_answer = logits.iter().all(|logit| logit.is_finite())
             && scores.iter().any(|score| score.is_finite());
         let log_sum = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
@@ -67,19 +67,22 @@ impl Expected {
     }
 }
 
-fn edited(logits: &[f32], step: &Step, row: &LogitRow, last_samples: &[u32]) -> Vec<f64> {
-    let Some(edits) = &row.edits else { return logits.iter().map(|&logit| logit.into()).collect() };
-    let Penalties { repetition, presence, frequency } = edits.penalties;
+fn processed(logits: &[f32], step: &Step, row: &LogitRow, last_samples: &[u32]) -> Vec<f64> {
+    let Some(processors) = &row.processors else {
+        return logits.iter().map(|&logit| logit.into()).collect();
+    };
+    let Penalties { repetition, presence, frequency } = processors.penalties;
     let score = |(token, &logit): (TokenId, &f32)| {
-        if edits
+        if processors
             .mask
             .is_some_and(|start| step.masks[start + token as usize / 32] >> (token % 32) & 1 == 0)
         {
             return f64::NEG_INFINITY;
         }
-        let entry =
-            step.adjustments[edits.adjustments.clone()].iter().find(|entry| entry.token == token);
-        let Adjustment { bias, in_prompt, times_generated, .. } =
+        let entry = step.token_entries[processors.token_entries.clone()]
+            .iter()
+            .find(|entry| entry.token == token);
+        let TokenEntry { bias, in_prompt, times_generated, .. } =
             entry.copied().unwrap_or_default();
         let is_input = step.inputs[row.row] == Input::LastSample(row.slot)
             && last_samples[row.slot as usize] == token;

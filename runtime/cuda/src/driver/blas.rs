@@ -1,4 +1,4 @@
-//! Dense products, by cuBLAS.
+//! Dense GEMMs, by cuBLAS.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use cudarc::cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t};
 
 use super::launch::{Gemm, Operation, issue_or_record};
-use super::{DeviceMemory, Stream};
+use super::memory::DeviceMemory;
+use super::stream::Stream;
 
 /// What NVIDIA recommends from Hopper on. Without one of its own, cuBLAS allocates in each graph.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -24,7 +25,7 @@ pub(crate) struct Blas {
 unsafe impl Send for Blas {}
 
 /// `out = input · weightsᵀ`, all row-major, with `input` and `weights` in bf16.
-pub(crate) struct Product<'a> {
+pub(crate) struct Matmul<'a> {
     pub input: &'a DeviceMemory,
     pub weights: &'a DeviceMemory,
     pub out: &'a DeviceMemory,
@@ -52,8 +53,8 @@ impl Blas {
         Ok(blas)
     }
 
-    pub fn multiply(&self, product: &Product) -> Result<()> {
-        let &Product { input, weights, out, out_is_f32, rows, inputs, outputs } = product;
+    pub fn multiply(&self, matmul: &Matmul) -> Result<()> {
+        let &Matmul { input, weights, out, out_is_f32, rows, inputs, outputs } = matmul;
         let (out_type, out_size) = if out_is_f32 { (CUDA_R_32F, 4) } else { (CUDA_R_16BF, 2) };
         let (m, n, k) = (i32::try_from(outputs)?, i32::try_from(rows)?, i32::try_from(inputs)?);
         let operands = [

@@ -9,8 +9,8 @@ use cudarc::driver::sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRAR
 use cudarc::driver::{DriverError, sys};
 use serde::Serialize;
 
+use super::error::{DriverResult, describe};
 use super::libraries::{self, Found, Version};
-use super::{DriverResult, describe};
 
 /// The first with bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: Version = Version(8, 0);
@@ -171,7 +171,9 @@ impl Gpu {
         self.context.bind()
     }
 
-    pub(crate) fn free_bytes(&self) -> Result<usize> {
+    /// Any thread may ask.
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.bind()?;
         Ok(memory_info()?.0)
     }
 

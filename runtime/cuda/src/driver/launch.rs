@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use anyhow::Result;
 
-use super::Address;
+use super::memory::Address;
 
 thread_local! {
     /// Present while this thread is in [`record`].

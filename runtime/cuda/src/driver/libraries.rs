@@ -12,7 +12,7 @@ use cudarc::cublas::sys::libraryPropertyType_t as Property;
 use cudarc::{cublas, driver, nccl, nvrtc};
 use libloading::Library;
 
-use super::DriverResult;
+use super::error::DriverResult;
 
 const OLDEST_MAJOR: i32 = 12;
 const DRIVER_FILE: &str = "libcuda.so.1";

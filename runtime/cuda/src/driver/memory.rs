@@ -8,9 +8,10 @@ use anyhow::{Result, bail};
 use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use cudarc::driver::{DriverError, result};
 use indicatif::HumanBytes;
-use inferrum_model::Misfit;
+use inferrum_model::LoadError;
 
-use super::{DriverResult, Gpu};
+use super::error::DriverResult;
+use super::gpu::Gpu;
 
 /// A pointer into device memory. 0 is null.
 pub(crate) type Address = u64;
@@ -43,7 +44,7 @@ impl DeviceMemory {
     pub fn new(gpu: &Gpu, len: usize, purpose: &str) -> Result<Self> {
         // SAFETY: the host never reads the memory as values.
         let address = match unsafe { result::malloc_sync(len) } {
-            Err(DriverError(CUDA_ERROR_OUT_OF_MEMORY)) => bail!(Misfit::Memory(format!(
+            Err(DriverError(CUDA_ERROR_OUT_OF_MEMORY)) => bail!(LoadError::Memory(format!(
                 "the GPU has {} free, and {} more is needed for {purpose}",
                 HumanBytes(gpu.free_bytes()? as u64),
                 HumanBytes(len as u64),

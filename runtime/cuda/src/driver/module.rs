@@ -8,9 +8,12 @@ use cudarc::driver::result::{self, module};
 use cudarc::driver::sys;
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 
+use super::error::DriverResult;
+use super::gpu::Gpu;
 use super::launch::{Operation, issue_or_record};
 use super::libraries::Version;
-use super::{Address, DriverResult, Gpu, Stream};
+use super::memory::Address;
+use super::stream::Stream;
 
 /// The first driver that can list a kernel's parameters.
 const DESCRIBES_PARAMETERS: Version = Version(12, 4);
@@ -34,7 +37,12 @@ pub(crate) struct Geometry {
     pub shared_bytes: usize,
 }
 
-/// A kernel whose parameters are `N` pointers.
+/// The argument for a kernel's `double`.
+pub(crate) fn float_argument(value: f32) -> u64 {
+    f64::from(value).to_bits()
+}
+
+/// A kernel with `N` parameters of 64 bits each: pointers, `u64` or `double`.
 pub(crate) struct Kernel<const N: usize> {
     name: &'static str,
     handle: sys::CUfunction,
@@ -77,7 +85,7 @@ impl Module {
             // Asking for one past the last is an error, which compute-sanitizer would report.
             ensure!(
                 (0..N).all(|index| size_at(index) == Some(size_of::<Address>())),
-                "the kernel {name} does not take {N} pointers"
+                "the kernel {name} does not take {N} parameters of 64 bits"
             );
         }
         let per_multiprocessor =
@@ -120,7 +128,7 @@ impl Drop for Module {
 
 impl<const N: usize> Kernel<N> {
     /// # Safety
-    /// Each argument must point at as much memory as the kernel uses with that grid.
+    /// Each pointer must point at as much memory as the kernel uses with that grid.
     pub unsafe fn launch(
         &self,
         stream: &Stream,

@@ -9,7 +9,10 @@ use std::{env, thread};
 use anyhow::{Result, bail};
 use cudarc::nccl::sys::{self, ncclDataType_t::ncclBfloat16, ncclRedOp_t::ncclSum, ncclResult_t};
 
-use super::{DeviceMemory, Gpu, Stream, libraries};
+use super::gpu::Gpu;
+use super::libraries;
+use super::memory::DeviceMemory;
+use super::stream::Stream;
 
 const GRAPH_MIXING: &str = "NCCL_GRAPH_MIXING_SUPPORT";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -8,7 +8,9 @@ use bytemuck::Pod;
 use cudarc::driver::result::{self, event, graph, stream};
 use cudarc::driver::sys;
 
-use super::{DeviceMemory, DriverResult, Gpu};
+use super::error::DriverResult;
+use super::gpu::Gpu;
+use super::memory::DeviceMemory;
 
 /// Errors of queued work surface when the host waits for it.
 const FINISH: &str = "finish work on the GPU";

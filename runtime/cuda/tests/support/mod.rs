@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use inferrum_model::Config;
+use inferrum_model::{Config, ModelPlan};
 use serde_json::{Value, json};
 
 /// Set in a process that has an NVRTC on its library path.
@@ -46,7 +46,7 @@ impl Nvrtc {
 }
 
 /// Adds the sizes to the rest of a config.json.
-pub fn shape(sizes: [usize; 5], mut config: Value) -> Config {
+pub fn shape(sizes: [usize; 5], mut config: Value) -> ModelPlan {
     let names = [
         "num_attention_heads",
         "num_key_value_heads",
@@ -56,15 +56,15 @@ pub fn shape(sizes: [usize; 5], mut config: Value) -> Config {
     ];
     names.into_iter().zip(sizes).for_each(|(name, size)| config[name] = size.into());
     config["num_hidden_layers"] = 2.into();
-    Config::parse(config.as_object().unwrap()).unwrap()
+    Config::parse(config.as_object().unwrap()).unwrap().random_plan().unwrap()
 }
 
-pub fn llama_3_1_8b() -> Config {
+pub fn llama_3_1_8b() -> ModelPlan {
     shape([32, 8, 4096, 14_336, 128_256], json!({"model_type": "llama"}))
 }
 
 /// The published model has no window.
-pub fn qwen3_30b_a3b(window: Option<usize>) -> Config {
+pub fn qwen3_30b_a3b(window: Option<usize>) -> ModelPlan {
     let config = json!({
         "model_type": "qwen3_moe", "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8,
         "moe_intermediate_size": 768, "norm_topk_prob": true,
@@ -73,10 +73,21 @@ pub fn qwen3_30b_a3b(window: Option<usize>) -> Config {
     shape([32, 4, 2048, 6144, 151_936], config)
 }
 
-pub fn gpt_oss_120b() -> Config {
+pub fn gpt_oss_120b() -> ModelPlan {
     let config = json!({
         "model_type": "gpt_oss", "head_dim": 64, "num_experts": 128, "num_experts_per_tok": 4,
         "sliding_window": 128,
     });
     shape([64, 8, 2880, 2880, 201_088], config)
+}
+
+/// One layer has a window, and the other none.
+pub fn gemma_3_12b() -> ModelPlan {
+    let config =
+        json!({"model_type": "gemma3_text", "sliding_window": 1024, "sliding_window_pattern": 2});
+    shape([16, 8, 3840, 15_360, 262_208], config)
+}
+
+pub fn phi_3_mini() -> ModelPlan {
+    shape([32, 32, 3072, 8192, 32_064], json!({"model_type": "phi3", "sliding_window": 2047}))
 }

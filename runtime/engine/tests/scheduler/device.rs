@@ -1,5 +1,5 @@
 //! A stand-in device whose "KV" is a digest of the tokens so far. A sequence that reads a wrong,
-//! stale or unwritten slot is caught, and so is a wrong input token.
+//! stale or unwritten slot of any cache group is caught, and so is a wrong input token.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -30,7 +30,12 @@ impl Extras {
         let repetition = if self.penalized { 2.0 } else { 1.0 };
         let penalties = Penalties { repetition, ..Penalties::default() };
         Request {
-            rules: Rules::new(penalties, &[], self.min_tokens, &request.prompt),
+            logits_processors: LogitsProcessors::new(
+                penalties,
+                &[],
+                self.min_tokens,
+                &request.prompt,
+            ),
             mask: self.guided.then(|| mask_after(*request.prompt.last().unwrap())),
             scores_prompt: self.scored,
             ..request
@@ -92,14 +97,25 @@ pub fn expected_with(request: &Request, extras: Extras) -> Vec<TokenId> {
     output
 }
 
-/// The slots of `blocks`, which are the last of those for `tokens`, and what belongs in each.
-fn contents(tokens: &[TokenId], blocks: &[BlockId]) -> Vec<(usize, (TokenId, u64))> {
-    let kv = tokens.iter().scan(0, |digest, &token| {
-        *digest = extend(*digest, token);
-        Some((token, *digest))
-    });
-    let slots = blocks.iter().flat_map(|&block| (block as usize * BLOCK_SIZE..).take(BLOCK_SIZE));
-    slots.zip(kv.skip(tokens.len() - blocks.len() * BLOCK_SIZE)).collect()
+/// What one slot of the cache holds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Kv {
+    group: usize,
+    position: usize,
+    token: TokenId,
+    digest: u64,
+}
+
+/// The first position that the token at `position` attends to.
+fn first_attended(group: CacheGroup, position: usize) -> usize {
+    match group {
+        CacheGroup::Full => 0,
+        CacheGroup::Window(window) => (position + 1).saturating_sub(window),
+    }
+}
+
+fn blocks_of(step: &Step) -> impl Iterator<Item = BlockId> {
+    step.cache_groups.iter().flat_map(|tables| tables.blocks.iter().copied())
 }
 
 pub struct Device {
@@ -109,16 +125,19 @@ pub struct Device {
     pub has_imports: bool,
     limits: Limits,
     in_flight: VecDeque<Step>,
-    kv: Vec<Option<(TokenId, u64)>>,
+    /// A window is at least 2, since each digest is made from the one before.
+    groups: Vec<CacheGroup>,
+    kv: Vec<Option<Kv>>,
     last_samples: Vec<Option<TokenId>>,
 }
 
 impl Device {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, groups: &[CacheGroup]) -> Self {
         Self {
             has_guided: false,
             has_imports: false,
             limits,
+            groups: groups.to_vec(),
             in_flight: VecDeque::new(),
             kv: vec![None; limits.num_blocks * BLOCK_SIZE],
             last_samples: vec![None; limits.max_num_seqs],
@@ -136,17 +155,49 @@ impl Device {
         Some(self.execute(&step))
     }
 
+    /// The slots of `blocks`, and what belongs in each. They start at the block `first` of a transfer
+    /// of `tokens`, and must be just those that the token after these attends to.
+    fn contents(
+        &self,
+        tokens: &[TokenId],
+        first: usize,
+        blocks: &TransferBlocks,
+    ) -> Vec<(usize, Kv)> {
+        let digests = Vec::from_iter(tokens.iter().scan(0, |digest, &token| {
+            *digest = extend(*digest, token);
+            Some(*digest)
+        }));
+        let mut contents = Vec::new();
+        for (index, ids) in (first..).zip(blocks) {
+            let positions = index * BLOCK_SIZE..(index + 1) * BLOCK_SIZE;
+            let is_needed =
+                |&group: &usize| first_attended(self.groups[group], tokens.len()) < positions.end;
+            let groups = Vec::from_iter((0..self.groups.len()).filter(is_needed));
+            assert_eq!(ids.len(), groups.len(), "a transfer lacks a block, or has a needless one");
+            for (&id, group) in ids.iter().zip(groups) {
+                for (slot, position) in (id as usize * BLOCK_SIZE..).zip(positions.clone()) {
+                    let kv =
+                        Kv { group, position, token: tokens[position], digest: digests[position] };
+                    contents.push((slot, kv));
+                }
+            }
+        }
+        contents
+    }
+
     /// Fills `blocks`, the last of those for `tokens`, as another engine would, or with rubbish.
-    pub fn import(&mut self, tokens: &[TokenId], blocks: &[BlockId], is_sound: bool) {
-        let used = self.in_flight.iter().flat_map(|step| &step.block_tables);
-        assert!(!used.clone().any(|block| blocks.contains(block)), "a lent block is in use");
-        for (slot, (token, digest)) in contents(tokens, blocks) {
-            self.kv[slot] = Some((token, digest + u64::from(!is_sound)));
+    pub fn import(&mut self, tokens: &[TokenId], blocks: &TransferBlocks, is_sound: bool) {
+        let pinned = blocks.concat();
+        let mut in_use = self.in_flight.iter().flat_map(blocks_of);
+        assert!(!in_use.any(|block| pinned.contains(&block)), "a step uses a block of an import");
+        for (slot, kv) in self.contents(tokens, tokens.len() / BLOCK_SIZE - blocks.len(), blocks) {
+            self.kv[slot] = Some(Kv { digest: kv.digest + u64::from(!is_sound), ..kv });
         }
     }
 
-    pub fn check_export(&self, tokens: &[TokenId], blocks: &[BlockId]) {
-        for (slot, wanted) in contents(tokens, blocks) {
+    /// `blocks` are the first of those for `tokens`.
+    pub fn check_export(&self, tokens: &[TokenId], blocks: &TransferBlocks) {
+        for (slot, wanted) in self.contents(tokens, 0, blocks) {
             assert_eq!(self.kv[slot], Some(wanted), "an offered block is not computed, or is gone");
         }
     }
@@ -155,7 +206,7 @@ impl Device {
         assert!(self.in_flight.len() < MAX_STEPS_IN_FLIGHT);
         assert!(step.num_tokens() <= self.limits.max_num_batched_tokens);
         assert!(step.spans.len().max(step.logit_rows.len()) <= self.limits.max_num_seqs);
-        assert!(step.adjustments.len() <= MAX_STEP_ADJUSTMENTS);
+        assert!(step.token_entries.len() <= MAX_STEP_TOKEN_ENTRIES);
         let prompt_chunks_before_last =
             step.spans.iter().rev().skip(1).filter(|span| {
                 !step.logit_rows.iter().any(|logits| logits.row == span.rows.end - 1)
@@ -166,63 +217,86 @@ impl Device {
         );
 
         let mut written = HashSet::new();
-        for span in &step.spans {
-            let slots = &step.kv_slots[span.rows.clone()];
-            for block in slots.iter().map(|slot| slot / BLOCK_SIZE as u32).collect::<HashSet<_>>() {
-                assert!(written.insert(block), "block {block} has two writers");
+        for tables in &step.cache_groups {
+            for span in &step.spans {
+                let slots = &tables.kv_slots[span.rows.clone()];
+                for block in
+                    HashSet::<_>::from_iter(slots.iter().map(|slot| slot / BLOCK_SIZE as u32))
+                {
+                    assert!(written.insert(block), "block {block} has two writers");
+                }
             }
-        }
-        let fresh = step.kv_slots.iter().filter(|&&slot| slot % BLOCK_SIZE as u32 == 0);
-        for block in fresh.map(|slot| slot / BLOCK_SIZE as u32) {
-            let in_use = self.in_flight.iter().any(|earlier| earlier.block_tables.contains(&block));
-            assert!(!in_use, "block {block} was handed out while a step in flight uses it");
+            let fresh = tables.kv_slots.iter().filter(|&&slot| slot % BLOCK_SIZE as u32 == 0);
+            for block in fresh.map(|slot| slot / BLOCK_SIZE as u32) {
+                let in_use = self.in_flight.iter().flat_map(blocks_of).any(|used| used == block);
+                assert!(!in_use, "block {block} was handed out while a step in flight uses it");
+            }
         }
     }
 
-    fn execute(&mut self, step: &Step) -> Vec<Option<Sample>> {
-        let slot_of = |span: &Span, position: usize| {
-            let block = step.block_tables[span.table.clone()][position / BLOCK_SIZE];
+    /// Writes every row's KV in one group, and then checks all that the rows attend to.
+    fn run_layer(&mut self, step: &Step, group: usize) {
+        let (kind, tables) = (self.groups[group], &step.cache_groups[group]);
+        let slot_of = |span: usize, position: usize| {
+            let first_block = first_attended(kind, step.spans[span].cached) / BLOCK_SIZE;
+            let block = tables.of_span(span)[position / BLOCK_SIZE - first_block];
             block as usize * BLOCK_SIZE + position % BLOCK_SIZE
         };
-        for span in &step.spans {
+        for (index, span) in step.spans.iter().enumerate() {
             for (row, position) in span.rows.clone().zip(span.cached..) {
                 assert_eq!(step.positions[row] as usize, position);
-                assert_eq!(step.kv_slots[row] as usize, slot_of(span, position));
+                assert_eq!(tables.kv_slots[row] as usize, slot_of(index, position));
                 let token = match step.inputs[row] {
                     Input::Token(token) => token,
                     Input::LastSample(slot) => self.last_samples[slot as usize].unwrap(),
                 };
-                let before = position.checked_sub(1).map(|p| self.kv[slot_of(span, p)].unwrap().1);
-                self.kv[slot_of(span, position)] =
-                    Some((token, extend(before.unwrap_or(0), token)));
+                let before = position.checked_sub(1).map(|at| self.kv[slot_of(index, at)].unwrap());
+                let digest = extend(before.map_or(0, |kv| kv.digest), token);
+                self.kv[slot_of(index, position)] = Some(Kv { group, position, token, digest });
             }
         }
-        for span in &step.spans {
-            (0..span.cached + span.rows.len()).fold(0, |before, position| {
-                let (token, digest) = self.kv[slot_of(span, position)].unwrap();
-                assert_eq!(digest, extend(before, token), "position {position} is another's KV");
-                digest
-            });
+        for (index, span) in step.spans.iter().enumerate() {
+            let first = first_attended(kind, span.cached);
+            let mut before = (first == 0).then_some(0);
+            for position in first..span.cached + span.rows.len() {
+                let kv = self.kv[slot_of(index, position)].unwrap();
+                let follows = before.is_none_or(|before| kv.digest == extend(before, kv.token));
+                assert!(
+                    follows && kv.group == group && kv.position == position,
+                    "position {position} of group {group} is another's KV"
+                );
+                before = Some(kv.digest);
+            }
+        }
+    }
+
+    fn execute(&mut self, step: &Step) -> Vec<Option<Sample>> {
+        if !step.spans.is_empty() {
+            assert_eq!(step.cache_groups.len(), self.groups.len());
+            (0..self.groups.len()).for_each(|group| self.run_layer(step, group));
         }
         let sample = |logits: &LogitRow| {
-            let (input, digest) = self.kv[step.kv_slots[logits.row] as usize].unwrap();
+            let kv_in =
+                |tables: &GroupTables| self.kv[tables.kv_slots[logits.row] as usize].unwrap();
+            let Kv { token: input, digest, .. } = kv_in(&step.cache_groups[0]);
+            assert!(step.cache_groups.iter().all(|tables| kv_in(tables).digest == digest));
             if let Some(target) = logits.target {
                 return Some(score(digest, target));
             }
-            let edits = logits.edits.clone().unwrap_or_default();
+            let processors = logits.processors.clone().unwrap_or_default();
             let entry = |token| {
-                let mut entries = step.adjustments[edits.adjustments.clone()].iter();
+                let mut entries = step.token_entries[processors.token_entries.clone()].iter();
                 entries.find(|entry| entry.token == token).copied().unwrap_or_default()
             };
             let tally = |token| {
                 let unlisted = token == input && step.inputs[logits.row] != Input::Token(input);
                 let times = entry(token).times_generated + u32::from(unlisted);
-                u32::from(edits.penalties.repetition != 1.0)
+                u32::from(processors.penalties.repetition != 1.0)
                     * (times + u32::from(entry(token).in_prompt))
             };
             let is_banned = |token| {
                 entry(token).bias < 0.0
-                    || edits.mask.is_some_and(|at| step.masks[at] >> token & 1 == 0)
+                    || processors.mask.is_some_and(|at| step.masks[at] >> token & 1 == 0)
             };
             let token = draw(digest, tally, is_banned);
             self.last_samples[logits.slot as usize] = Some(token);

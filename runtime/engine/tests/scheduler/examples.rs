@@ -78,7 +78,7 @@ fn cancelled_blocks_come_back_when_their_last_step_does() {
     rig.cancel(id);
     let held = [(); 2].map(|()| {
         rig.complete();
-        rig.scheduler.usage().held_blocks
+        rig.scheduler.usage().used_blocks
     });
     assert_eq!(held, [2, 0]);
     assert_eq!(rig.outcomes[&id].tokens, []);
@@ -91,7 +91,7 @@ fn blocks_behind_non_finite_logits_are_not_cached() {
     rig.poison = true;
     rig.run_to_end();
     assert!(rig.outcomes[&id].failed);
-    assert_eq!(rig.scheduler.usage().idle_blocks, 0);
+    assert_eq!(rig.scheduler.usage().evictable_blocks, 0);
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn the_router_is_told_when_a_prompt_would_wait_for_blocks_or_a_slot() {
 
 #[test]
 fn what_could_never_end_is_refused() {
-    let mut scheduler = Scheduler::new(Limits { num_blocks: 2, ..ROOMY });
+    let mut scheduler = Scheduler::new(Limits { num_blocks: 2, ..ROOMY }, &[CacheGroup::Full]);
     let too_long = Unschedulable::TooLong { tokens: 33, capacity: 32 };
     assert_eq!(scheduler.add(0, request(0..30, 3)), Err(too_long));
     assert_eq!(scheduler.add(1, request([], 3)), Err(Unschedulable::Empty));
@@ -137,7 +137,7 @@ fn what_could_never_end_is_refused() {
 }
 
 #[test]
-fn a_request_whose_adjustments_do_not_fit_a_step_waits_for_one_with_room() {
+fn a_request_whose_token_entries_do_not_fit_a_step_waits_for_one_with_room() {
     let limits = Limits {
         num_blocks: 8,
         max_num_seqs: 4,
@@ -146,8 +146,10 @@ fn a_request_whose_adjustments_do_not_fit_a_step_waits_for_one_with_room() {
     };
     let biases: Vec<_> = (0..150_000).map(|token| (token, 0.0)).collect();
     let plain = request([1, 2, 3], 2);
-    let heavy =
-        Request { rules: Rules::new(Penalties::default(), &biases, 0, &[]), ..plain.clone() };
+    let heavy = Request {
+        logits_processors: LogitsProcessors::new(Penalties::default(), &biases, 0, &[]),
+        ..plain.clone()
+    };
     let mut rig = Rig::new(limits);
     let ids = [rig.add(heavy.clone()), rig.add(heavy)];
     rig.run_to_end();

@@ -1,6 +1,7 @@
 mod device;
+mod dp_group;
 mod examples;
-mod group;
-mod loans;
 mod properties;
 mod rig;
+mod transfers;
+mod windows;

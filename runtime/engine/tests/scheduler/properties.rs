@@ -1,6 +1,7 @@
 //! Random arrivals, cancellations and timing. The rig checks every step on the way: its budget,
 //! one writer per block, admission in order of arrival, and that each sequence reads its own KV.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use inferrum_engine::*;
@@ -8,8 +9,11 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use crate::device::{Extras, VOCAB, expected_scores, expected_with};
+use crate::device::{Extras, VOCAB, expected, expected_scores, expected_with};
 use crate::rig::{Outcome, Rig, request};
+
+/// A sequence under a window grows less, so it takes more cases to see as many preemptions.
+const WINDOW_CASES: u32 = 1200;
 
 #[derive(Debug, Clone)]
 enum Action {
@@ -20,9 +24,9 @@ enum Action {
         max_tokens: usize,
         stops: bool,
         extras: Extras,
-        handoff: Option<Handoff>,
+        kv_transfer: Option<KvTransfer>,
     },
-    EndLoan(Index, bool),
+    EndTransfer(Index, bool),
     Cancel(Index),
     Schedule,
     Complete,
@@ -40,6 +44,17 @@ fn limits() -> impl Strategy<Value = Limits> {
     )
 }
 
+fn full_attention() -> impl Strategy<Value = Vec<CacheGroup>> {
+    Just(vec![CacheGroup::Full])
+}
+
+/// At least one is a window. There may be no full attention, and groups may be alike.
+fn with_windows() -> impl Strategy<Value = Vec<CacheGroup>> {
+    let window = || prop_oneof![Just(17), 2..70_usize].prop_map(CacheGroup::Window);
+    let others = prop::collection::vec(prop_oneof![Just(CacheGroup::Full), window()], 0..3);
+    (window(), others).prop_map(|(window, others)| [vec![window], others].concat()).prop_shuffle()
+}
+
 fn extras(share: f64) -> impl Strategy<Value = Extras> {
     prop::array::uniform4(prop::bool::weighted(share)).prop_map(
         |[penalized, long, guided, scored]| Extras {
@@ -51,64 +66,65 @@ fn extras(share: f64) -> impl Strategy<Value = Extras> {
     )
 }
 
-fn handoff(share: f64) -> impl Strategy<Value = Option<Handoff>> {
-    let handoff = prop_oneof![
-        3 => (0..40_usize).prop_map(|min_tokens| Handoff::Import { min_tokens }),
-        1 => Just(Handoff::Export),
+fn kv_transfer(share: f64) -> impl Strategy<Value = Option<KvTransfer>> {
+    let kv_transfer = prop_oneof![
+        3 => (0..40_usize).prop_map(|min_tokens| KvTransfer::Import { min_tokens }),
+        1 => Just(KvTransfer::Export),
     ];
-    (prop::bool::weighted(share), handoff).prop_map(|(has_one, handoff)| has_one.then_some(handoff))
+    (prop::bool::weighted(share), kv_transfer)
+        .prop_map(|(has_one, kv_transfer)| has_one.then_some(kv_transfer))
 }
 
-fn action(share_of_extras: f64, share_of_loans: f64) -> impl Strategy<Value = Action> {
+fn action(share_of_extras: f64, share_of_transfers: f64) -> impl Strategy<Value = Action> {
     let own = prop::collection::vec(0..VOCAB as TokenId, 1..20);
-    let add =
-        (
-            0..3_u32,
-            0..70_usize,
-            own,
-            1..90_usize,
-            prop::bool::weighted(0.3),
-            extras(share_of_extras),
-            handoff(share_of_loans),
-        )
-            .prop_map(|(family, shared, own, max_tokens, stops, extras, handoff)| {
-                Action::Add { family, shared, own, max_tokens, stops, extras, handoff }
-            });
+    let add = (
+        0..3_u32,
+        0..70_usize,
+        own,
+        1..90_usize,
+        prop::bool::weighted(0.3),
+        extras(share_of_extras),
+        kv_transfer(share_of_transfers),
+    )
+        .prop_map(|(family, shared, own, max_tokens, stops, extras, kv_transfer)| {
+            Action::Add { family, shared, own, max_tokens, stops, extras, kv_transfer }
+        });
     prop_oneof![
         4 => add,
         1 => any::<Index>().prop_map(Action::Cancel),
-        1 => any::<(Index, bool)>().prop_map(|(index, filled)| Action::EndLoan(index, filled)),
+        1 => any::<(Index, bool)>().prop_map(|(index, filled)| Action::EndTransfer(index, filled)),
         2 => Just(Action::Schedule),
         2 => Just(Action::Complete),
         2 => (1..20_usize).prop_map(Action::Turns),
     ]
 }
 
-fn play(limits: Limits, actions: Vec<Action>) -> Rig {
-    let mut rig = Rig::new(limits);
+fn play(limits: Limits, groups: &[CacheGroup], actions: Vec<Action>) -> Rig {
+    let mut rig = Rig::with_groups(limits, groups);
     let mut answers = Vec::new();
     let mut tokens_at_cancel = HashMap::new();
     for action in actions {
         match action {
-            Action::Add { family, shared, own, max_tokens, stops, extras, handoff } => {
-                let capacity = limits.num_blocks * BLOCK_SIZE;
+            Action::Add { family, shared, own, max_tokens, stops, extras, kv_transfer } => {
+                let capacity =
+                    longest_sequence(groups, limits.num_blocks, limits.max_num_batched_tokens);
                 let prompt = std::iter::repeat_n(family, shared).chain(own).take(capacity - 1);
                 let mut request = request(prompt, max_tokens);
                 request.max_tokens = max_tokens.min(capacity - request.prompt.len());
                 request.stop_tokens.extend(stops.then_some(0));
                 let scores = expected_scores(if extras.scored { &request.prompt } else { &[] });
                 answers.push((expected_with(&request, extras), scores));
-                rig.add(extras.add_to(Request { handoff, ..request }));
+                rig.add(extras.add_to(Request { kv_transfer, ..request }));
             }
             Action::Cancel(index) if !answers.is_empty() => {
                 let id = index.index(answers.len()) as RequestId;
                 rig.cancel(id);
                 tokens_at_cancel.entry(id).or_insert(rig.outcomes[&id].tokens.len());
             }
-            Action::EndLoan(index, filled) if !answers.is_empty() => {
-                rig.end_loan(index.index(answers.len()) as RequestId, filled);
+            Action::EndTransfer(index, filled) if !answers.is_empty() => {
+                rig.end_transfer(index.index(answers.len()) as RequestId, filled);
             }
-            Action::Cancel(_) | Action::EndLoan(..) => {}
+            Action::Cancel(_) | Action::EndTransfer(..) => {}
             Action::Schedule => _ = rig.schedule(),
             Action::Complete => _ = rig.complete(),
             Action::Turns(count) => (0..count).for_each(|_| _ = rig.turn()),
@@ -128,35 +144,108 @@ fn play(limits: Limits, actions: Vec<Action>) -> Rig {
 
 #[test]
 fn every_request_ends_with_its_own_answer_and_no_block_leaks() {
-    explore(0.0, 0.0);
+    explore(400, full_attention(), 0.0, 0.0);
 }
 
 #[test]
-fn so_it_does_with_penalties_min_tokens_late_masks_and_scored_prompts() {
-    explore(0.4, 0.0);
+fn answers_are_right_with_penalties_min_tokens_late_masks_and_scored_prompts() {
+    explore(400, full_attention(), 0.4, 0.0);
 }
 
 #[test]
-fn so_it_does_with_blocks_on_loan_that_come_back_late_or_spoilt() {
-    let outcomes = explore(0.1, 0.7);
+fn answers_are_right_with_transfers_that_end_late_or_fail() {
+    assert_many_transfers(&explore(400, full_attention(), 0.1, 0.7));
+}
+
+#[test]
+fn under_sliding_windows_every_request_ends_with_its_own_answer_and_no_block_leaks() {
+    explore(WINDOW_CASES, with_windows(), 0.15, 0.0);
+}
+
+#[test]
+fn under_sliding_windows_answers_are_right_with_transfers_that_end_late_or_fail() {
+    assert_many_transfers(&explore(WINDOW_CASES, with_windows(), 0.1, 0.7));
+}
+
+#[test]
+fn a_sequence_runs_unpreempted_in_the_blocks_that_it_is_said_to_need() {
+    let scenario =
+        (with_windows(), 1..80_usize, 1..300_usize, 1..60_usize, kv_transfer(0.5), any::<bool>());
+    let result =
+        runner(400).run(&scenario, |(groups, budget, len, max_tokens, kv_transfer, filled)| {
+            let limits = Limits {
+                num_blocks: blocks_needed(&groups, len + max_tokens, budget),
+                max_num_seqs: 1,
+                max_num_batched_tokens: budget,
+                prefix_caching: true,
+            };
+            let mut rig = Rig::with_groups(limits, &groups);
+            // A prefill worker samples one token. The second request starts from the first one's blocks.
+            let max_tokens = if kv_transfer == Some(KvTransfer::Export) { 1 } else { max_tokens };
+            for len in [len.div_ceil(3), len] {
+                let request = Request { kv_transfer, ..request(0..len as TokenId, max_tokens) };
+                let id = rig.add(request.clone());
+                while rig.turn() {}
+                rig.end_transfer(id, filled);
+                rig.run_to_end();
+                assert_eq!(rig.outcomes[&id].tokens, expected(&request));
+                assert_eq!(rig.outcomes[&id].preemptions, 0);
+            }
+            Ok(())
+        });
+    result.unwrap();
+}
+
+#[test]
+fn in_a_large_pool_a_sequence_holds_only_its_windows_and_the_steps_in_flight() {
+    let scenario = (with_windows(), 1..40_usize, prop::collection::vec(1..200_usize, 1..4));
+    let result = runner(400).run(&scenario, |(groups, budget, lengths)| {
+        let limits = Limits {
+            num_blocks: 200,
+            max_num_seqs: 4,
+            max_num_batched_tokens: budget,
+            prefix_caching: true,
+        };
+        let mut rig = Rig::with_groups(limits, &groups);
+        let mut bound = 0;
+        for (fill, len) in (0..).zip(lengths) {
+            rig.add(request(vec![fill; len], 40));
+            bound += blocks_needed(&groups, len + 40, MAX_STEPS_IN_FLIGHT * budget);
+        }
+        rig.run_to_end();
+        assert!(rig.peak_blocks <= bound, "{} > {bound}", rig.peak_blocks);
+        Ok(())
+    });
+    result.unwrap();
+}
+
+fn assert_many_transfers(outcomes: &[Outcome]) {
     let count = |holds: fn(&Outcome) -> bool| outcomes.iter().filter(|one| holds(one)).count();
     let counts =
-        [count(|it| it.imported > 0), count(|it| it.exported > 0), count(|it| it.was_recalled)];
+        [count(|it| it.imported > 0), count(|it| it.exported > 0), count(|it| it.was_aborted)];
     assert!(counts.iter().all(|&count| count > 20), "too tame: {counts:?}");
 }
 
-fn explore(share_of_extras: f64, share_of_loans: f64) -> Vec<Outcome> {
-    let config = ProptestConfig {
-        cases: 400,
+fn runner(cases: u32) -> TestRunner {
+    TestRunner::new(ProptestConfig {
+        cases,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Default::default()
-    };
-    let outcomes = std::cell::RefCell::new(Vec::new());
-    let scenario =
-        (limits(), prop::collection::vec(action(share_of_extras, share_of_loans), 0..60));
-    let result = TestRunner::new(config).run(&scenario, |(limits, actions)| {
-        outcomes.borrow_mut().extend(play(limits, actions).outcomes.into_values());
+    })
+}
+
+fn explore(
+    cases: u32,
+    groups: impl Strategy<Value = Vec<CacheGroup>>,
+    share_of_extras: f64,
+    share_of_transfers: f64,
+) -> Vec<Outcome> {
+    let outcomes = RefCell::new(Vec::new());
+    let actions = prop::collection::vec(action(share_of_extras, share_of_transfers), 0..60);
+    let result = runner(cases).run(&(limits(), groups, actions), |(limits, groups, actions)| {
+        let limits = Limits { num_blocks: limits.num_blocks + groups.len() - 1, ..limits };
+        outcomes.borrow_mut().extend(play(limits, &groups, actions).outcomes.into_values());
         Ok(())
     });
     result.unwrap();

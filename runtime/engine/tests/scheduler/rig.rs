@@ -18,18 +18,17 @@ pub struct Outcome {
     pub preemptions: usize,
     pub finish: Option<Finish>,
     pub failed: bool,
-    /// In blocks.
+    /// In blocks of any group.
     pub imported: usize,
     pub exported: usize,
-    pub was_recalled: bool,
+    pub was_aborted: bool,
 }
 
-/// `blocks` are the last of those for the first `len` of `tokens`.
-struct Loan {
+/// `blocks` are the last of those for `tokens` in an import, and the first in an export.
+struct Transfer {
     is_import: bool,
     tokens: Vec<TokenId>,
-    len: usize,
-    blocks: Vec<BlockId>,
+    blocks: TransferBlocks,
 }
 
 pub struct Rig {
@@ -37,26 +36,33 @@ pub struct Rig {
     pub outcomes: BTreeMap<RequestId, Outcome>,
     /// Rows per span, of every step so far.
     pub shapes: Vec<Vec<usize>>,
+    /// The most that have been used after any `schedule`.
+    pub peak_blocks: usize,
     /// Makes every logit row of the next completed step non-finite.
     pub poison: bool,
     waiting: BTreeSet<RequestId>,
     /// Each request under a grammar, with the token whose mask it has yet to be given.
     guided: BTreeMap<RequestId, Option<TokenId>>,
-    loans: BTreeMap<RequestId, Loan>,
+    transfers: BTreeMap<RequestId, Transfer>,
     device: Device,
 }
 
 impl Rig {
     pub fn new(limits: Limits) -> Self {
+        Self::with_groups(limits, &[CacheGroup::Full])
+    }
+
+    pub fn with_groups(limits: Limits, groups: &[CacheGroup]) -> Self {
         Self {
-            scheduler: Scheduler::new(limits),
+            scheduler: Scheduler::new(limits, groups),
             outcomes: BTreeMap::new(),
             shapes: Vec::new(),
+            peak_blocks: 0,
             poison: false,
             waiting: BTreeSet::new(),
             guided: BTreeMap::new(),
-            loans: BTreeMap::new(),
-            device: Device::new(limits),
+            transfers: BTreeMap::new(),
+            device: Device::new(limits, groups),
         }
     }
 
@@ -64,13 +70,11 @@ impl Rig {
         let id = self.outcomes.len() as RequestId;
         self.guided.extend(request.mask.is_some().then_some((id, None)));
         self.device.has_guided = !self.guided.is_empty();
-        if let Some(handoff) = request.handoff {
-            let is_import = handoff != Handoff::Export;
+        if let Some(kv_transfer) = request.kv_transfer {
+            let is_import = kv_transfer != KvTransfer::Export;
             self.device.has_imports |= is_import;
-            self.loans.insert(
-                id,
-                Loan { is_import, tokens: request.prompt.clone(), len: 0, blocks: Vec::new() },
-            );
+            let tokens = request.prompt[..request.prompt.len() / BLOCK_SIZE * BLOCK_SIZE].to_vec();
+            self.transfers.insert(id, Transfer { is_import, tokens, blocks: Vec::new() });
         }
         self.scheduler.add(id, request).unwrap();
         self.outcomes.insert(id, Outcome::default());
@@ -84,14 +88,16 @@ impl Rig {
     }
 
     /// The blocks are copied now, as late as can be.
-    pub fn end_loan(&mut self, id: RequestId, filled: bool) {
-        let Some(Loan { is_import, tokens, len, blocks }) = self.loans.remove(&id) else { return };
+    pub fn end_transfer(&mut self, id: RequestId, filled: bool) {
+        let Some(Transfer { is_import, tokens, blocks }) = self.transfers.remove(&id) else {
+            return;
+        };
         if is_import {
-            self.device.import(&tokens[..len], &blocks, filled);
+            self.device.import(&tokens, &blocks, filled);
         } else {
-            self.device.check_export(&tokens[..len], &blocks);
+            self.device.check_export(&tokens, &blocks);
         }
-        self.scheduler.end_loan(id, filled);
+        self.scheduler.end_transfer(id, filled);
     }
 
     pub fn schedule(&mut self) -> bool {
@@ -101,6 +107,7 @@ impl Rig {
             self.shapes.push(step.spans.iter().map(|span| span.rows.len()).collect());
             self.device.submit(step);
         }
+        self.peak_blocks = self.peak_blocks.max(self.scheduler.usage().used_blocks);
         self.collect_events();
         has_work
     }
@@ -137,19 +144,20 @@ impl Rig {
             while self.turn() {
                 assert!(self.shapes.len() < deadline, "the requests never end");
             }
-            let started_first = self.loans.iter().min_by_key(|(_, loan)| loan.blocks.is_empty());
+            let started_first =
+                self.transfers.iter().min_by_key(|(_, transfer)| transfer.blocks.is_empty());
             let Some((&id, _)) = started_first else { break };
-            self.end_loan(id, true);
+            self.end_transfer(id, true);
         }
         let usage = self.scheduler.usage();
-        assert_eq!((usage.running, usage.waiting, usage.held_blocks), (0, 0, 0));
+        assert_eq!((usage.running, usage.waiting, usage.used_blocks), (0, 0, 0));
     }
 
     fn collect_events(&mut self) {
         for (id, event) in self.scheduler.events() {
             let outcome = self.outcomes.get_mut(&id).unwrap();
             assert!(outcome.finish.is_none() && !outcome.failed, "{event:?} after the end");
-            // Imports change the order, in ways that the examples in `loans` pin down.
+            // Imports change the order, in ways that the examples in `transfers` pin down.
             if matches!(event, Event::Admitted { .. } | Event::Resumed) && !self.device.has_imports
             {
                 assert_eq!(self.waiting.pop_first(), Some(id), "an older request was passed over");
@@ -158,23 +166,23 @@ impl Rig {
                 Event::Admitted { cached_tokens, .. } => {
                     assert_eq!(outcome.cached_tokens.replace(cached_tokens), None);
                 }
-                Event::Reserved { tokens, blocks } => {
-                    let loan = self.loans.get_mut(&id).unwrap();
+                Event::WaitingForRemoteKv { tokens, blocks } => {
+                    let transfer = self.transfers.get_mut(&id).unwrap();
                     assert!(
-                        loan.is_import
-                            && loan.blocks.is_empty()
-                            && loan.tokens.starts_with(&tokens)
+                        transfer.is_import
+                            && transfer.blocks.is_empty()
+                            && transfer.tokens.starts_with(&tokens)
                     );
-                    outcome.imported = blocks.len();
-                    (loan.len, loan.blocks) = (tokens.len(), blocks);
+                    outcome.imported = blocks.concat().len();
+                    transfer.tokens = tokens;
+                    transfer.blocks = blocks;
                 }
-                Event::Recalled => outcome.was_recalled = true,
-                Event::Computed(blocks) => {
-                    let loan = self.loans.get_mut(&id).unwrap();
-                    outcome.exported += blocks.len();
-                    loan.len += blocks.len() * BLOCK_SIZE;
-                    self.device.check_export(&loan.tokens[..loan.len], &blocks);
-                    loan.blocks.extend(blocks);
+                Event::TransferAborted => outcome.was_aborted = true,
+                Event::KvReady(blocks) => {
+                    let transfer = self.transfers.get_mut(&id).unwrap();
+                    outcome.exported += blocks.concat().len();
+                    transfer.blocks.extend(blocks);
+                    self.device.check_export(&transfer.tokens, &transfer.blocks);
                 }
                 Event::Preempted => {
                     outcome.preemptions += 1;

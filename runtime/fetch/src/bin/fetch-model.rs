@@ -2,11 +2,17 @@
 //!
 //! It prints the model's folder, or the kind of its error and the message. Its log is JSON.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use inferrum_fetch::{Error, Source};
+use inferrum_model::Config;
+
+/// A type of the caller's own, which must come back from the download as it is.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+struct Refused(anyhow::Error);
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -17,6 +23,10 @@ async fn main() -> ExitCode {
             println!("{}", folder.display());
             ExitCode::SUCCESS
         }
+        Err(error) if error.is::<Refused>() => {
+            eprintln!("Refused: {error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("{:?}: {error:#}", error.downcast_ref().map(Error::kind));
             ExitCode::FAILURE
@@ -24,7 +34,12 @@ async fn main() -> ExitCode {
     }
 }
 
+fn check(folder: &Path) -> Result<()> {
+    Config::load(folder).map_err(Refused)?;
+    Ok(())
+}
+
 async fn fetch() -> Result<PathBuf> {
     let model = std::env::args().nth(1).context("usage: fetch-model MODEL")?;
-    Source::parse(&model)?.fetch().await
+    Source::parse(&model)?.fetch(check).await
 }

@@ -1,5 +1,6 @@
 //! Models under a prefix in an S3 bucket.
 
+mod connector;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -11,16 +12,18 @@ use futures_util::{StreamExt, TryStreamExt};
 use inferrum_model::CONFIG_FILE;
 use object_store::aws::AmazonS3;
 use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectMeta, ObjectStore};
+use object_store::{GetOptions, ListResult, ObjectMeta, ObjectStore};
+use tracing::info;
 
 use self::settings::Settings;
 use crate::ErrorKind::{AccessDenied, InvalidSettings, NotFound};
 use crate::cache::Cache;
 use crate::environment::cache_home;
 use crate::error::{Error, Result};
-use crate::files::Contents;
-use crate::remote::{Body, Patience, Remote, RemoteFile, is_word, sha256};
-use crate::{files, network, snapshot};
+use crate::files::TEMPLATE_FOLDER;
+use crate::remote::{Body, Remote, RemoteFile, Timeouts, is_word, sha256};
+use crate::snapshot::{self, Request};
+use crate::{files, network};
 
 #[derive(Debug, PartialEq)]
 pub struct Prefix {
@@ -36,13 +39,19 @@ impl Prefix {
         is_word(bucket).then(|| Self { bucket: bucket.to_owned(), key })
     }
 
-    pub(crate) async fn fetch(&self, contents: Contents) -> Result<PathBuf> {
-        let Settings { store, endpoint, advice } = Settings::read(&self.bucket)?;
-        let place = sha256(&format!("{endpoint}\n{}\n{}", self.bucket, self.key));
+    pub(crate) async fn fetch(&self, request: Request<'_>) -> anyhow::Result<PathBuf> {
+        let settings = Settings::read(&self.bucket)?;
+        let place = sha256(&format!("{}\n{}\n{}", settings.endpoint, self.bucket, self.key));
         let model = format!("{}--{}", self.bucket, &place[..16]);
         let cache = Cache::new(cache_home()?.join("inferrum/s3"), &model, "latest");
-        let bucket = Bucket { store, prefix: &self.key, advice, objects: BTreeMap::new() };
-        snapshot::fetch(bucket, &cache, contents).await
+        let bucket = Bucket {
+            store: settings.store()?,
+            region: settings.region(),
+            settings,
+            prefix: &self.key,
+            objects: BTreeMap::new(),
+        };
+        snapshot::fetch(bucket, &cache, request).await
     }
 }
 
@@ -54,35 +63,82 @@ impl fmt::Display for Prefix {
 
 struct Bucket<'a> {
     store: AmazonS3,
+    /// The region that `store` addresses and signs for.
+    region: String,
+    settings: Settings,
     prefix: &'a Key,
-    advice: &'static str,
-    /// The model's objects by name, as last listed.
+    /// The model's objects by their path beneath the prefix, as last listed.
     objects: BTreeMap<String, ObjectMeta>,
+}
+
+impl Bucket<'_> {
+    /// Lists `folder`, in the bucket's own region if a refusal names another one than ours.
+    async fn list(&mut self, folder: &Key) -> Result<ListResult> {
+        let mut listing = self.store.list_with_delimiter(Some(folder)).await;
+        if let Err(refusal) = &listing
+            && let Some(region) = self.other_region(refusal)
+        {
+            info!("the bucket is in {region}, not in {}; going there", self.region);
+            self.store = self.settings.store_in(&region, &self.store)?;
+            self.region = region;
+            listing = self.store.list_with_delimiter(Some(folder)).await;
+        }
+        listing.map_err(|cause| explain(&cause, self.settings.advice))
+    }
+
+    /// A redirect names the region in a header. A refused signature may name it only in its body.
+    fn other_region(&self, refusal: &object_store::Error) -> Option<String> {
+        let in_body =
+            || Some(between(&network::describe(refusal), "<Region>", "</Region>")?.into());
+        let region = self.settings.connector.take_bucket_region().or_else(in_body)?;
+        // It becomes part of a host's name.
+        let is_label = is_word(&region) && !region.contains('.');
+        (is_label && region != self.region).then_some(region)
+    }
+
+    /// A digest that changes whenever one of the chosen objects does.
+    fn digest(&self, is_chosen: impl Fn(&str) -> bool) -> String {
+        let chosen = self.objects.iter().filter(|(name, _)| is_chosen(name));
+        let blobs: String = chosen.map(|(name, object)| blob(name, object)).collect();
+        sha256(&blobs)[..40].to_owned()
+    }
 }
 
 impl Remote for Bucket<'_> {
     const NAME: &'static str = "the store";
     const IS_MUTABLE: bool = true;
 
-    fn patience(&self) -> Patience {
-        Patience::default()
+    fn timeouts(&self) -> Timeouts {
+        Timeouts::default()
     }
 
     async fn pin(&mut self) -> Result<String> {
-        let listing = self.store.list_with_delimiter(Some(self.prefix)).await;
-        let objects = listing.map_err(|cause| explain(&cause, self.advice))?.objects;
+        let listing = self.list(self.prefix).await?;
+        let mut objects = listing.objects;
+        let is_templates = |folder: &&Key| folder.filename() == Some(TEMPLATE_FOLDER);
+        if let Some(folder) = listing.common_prefixes.iter().find(is_templates) {
+            objects.extend(self.list(folder).await?.objects);
+        }
         let named = objects.into_iter().filter_map(|object| {
-            let name = object.location.filename()?.to_owned();
-            let is_used =
-                name.ends_with(".safetensors") || files::fixed_names().any(|used| used == name);
+            let name = Key::from_iter(object.location.prefix_match(self.prefix)?).to_string();
+            let is_used = name.ends_with(".safetensors")
+                || files::is_extra_template(&name)
+                || files::fixed_names().any(|used| used == name);
             is_used.then_some((name, object))
         });
         self.objects = named.collect();
         if !self.objects.contains_key(CONFIG_FILE) {
             return Err(NotFound.because(format!("there is no {CONFIG_FILE} under that prefix")));
         }
-        let blobs: String = self.objects.iter().map(|(name, object)| blob(name, object)).collect();
-        Ok(sha256(&blobs)[..40].to_owned())
+        Ok(self.digest(|_| true))
+    }
+
+    fn revision_without_extra_templates(&self) -> String {
+        self.digest(|name| !files::is_extra_template(name))
+    }
+
+    async fn list_templates(&self) -> Vec<String> {
+        self.objects.keys().filter(|name| name.starts_with(TEMPLATE_FOLDER)).cloned().collect()
     }
 
     async fn find(&self, name: &str) -> Result<Option<RemoteFile>> {
@@ -95,7 +151,8 @@ impl Remote for Bucket<'_> {
     }
 
     async fn read(&self, file: &RemoteFile, range: Range<u64>) -> Result<Body> {
-        let (listed, advice) = (&self.objects[&file.name], self.advice);
+        let listed = &self.objects[&file.name];
+        let advice = self.settings.advice;
         let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
         let answer = self.store.get_opts(&listed.location, options).await;
         let answer = answer.map_err(|cause| explain(&cause, advice))?;
@@ -116,12 +173,15 @@ fn blob(name: &str, object: &ObjectMeta) -> String {
     sha256(&format!("{name}\n{}\n{version}", object.size))
 }
 
+fn between<'a>(text: &'a str, start: &str, end: &str) -> Option<&'a str> {
+    Some(text.split_once(start)?.1.split_once(end)?.0)
+}
+
 /// object_store gives the status of a failed listing only in its message.
 fn explain(cause: &object_store::Error, advice: &str) -> Error {
     let text = network::describe(cause);
-    let between = |start, end| Some(text.split_once(start)?.1.split_once(end)?.0);
-    let status = between("status code: ", " ").unwrap_or_default();
-    let code = between("<Code>", "</Code>").unwrap_or(status);
+    let status = between(&text, "status code: ", " ").unwrap_or_default();
+    let code = between(&text, "<Code>", "</Code>").unwrap_or(status);
     let region = "check AWS_REGION and AWS_ENDPOINT_URL";
     match (status, code) {
         (_, "NoSuchBucket") => NotFound.because("there is no such bucket"),

@@ -1,17 +1,20 @@
 //! A client for S3, as the `AWS_*` variables describe it.
 
+use object_store::RetryConfig;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
-use object_store::client::{HttpClient, HttpConnector};
-use object_store::{ClientConfigKey, ClientOptions, RetryConfig};
 
+use super::connector::Connector;
 use crate::ErrorKind::InvalidSettings;
 use crate::environment::{self, variable};
 use crate::error::Result;
-use crate::network;
 use crate::remote::is_word;
 
+/// The one that object_store assumes.
+const DEFAULT_REGION: &str = "us-east-1";
+
 pub struct Settings {
-    pub store: AmazonS3,
+    builder: AmazonS3Builder,
+    pub connector: Connector,
     /// Empty for AWS itself, where a bucket's name is unique.
     pub endpoint: String,
     /// What to look at when access is denied.
@@ -42,16 +45,34 @@ impl Settings {
         let endpoint = [Key::S3Endpoint, Key::Endpoint];
         let endpoint = endpoint.iter().find_map(|key| builder.get_config_value(key));
         let endpoint = endpoint.unwrap_or_default();
-        let store = builder
+        let connector = Connector::default();
+        let builder = builder
             .with_bucket_name(bucket)
             .with_allow_http(endpoint.starts_with("http://"))
-            .with_http_connector(Connector)
+            .with_http_connector(connector.clone())
             // Retries are ours, the same as for the hub.
-            .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
-            .build()
-            .map_err(|cause| InvalidSettings.because(format!("cannot set up S3: {cause}")))?;
-        Ok(Self { store, endpoint, advice })
+            .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() });
+        Ok(Self { builder, connector, endpoint, advice })
     }
+
+    pub fn store(&self) -> Result<AmazonS3> {
+        build(self.builder.clone())
+    }
+
+    /// Like `store`, for another region. It keeps the credentials of `store`, since a web identity
+    /// would otherwise be exchanged in that region, whose token service may be out of reach.
+    pub fn store_in(&self, region: &str, store: &AmazonS3) -> Result<AmazonS3> {
+        let credentials = store.credentials().clone();
+        build(self.builder.clone().with_region(region).with_credentials(credentials))
+    }
+
+    pub fn region(&self) -> String {
+        self.builder.get_config_value(&Key::Region).unwrap_or_else(|| DEFAULT_REGION.to_owned())
+    }
+}
+
+fn build(builder: AmazonS3Builder) -> Result<AmazonS3> {
+    builder.build().map_err(|cause| InvalidSettings.because(format!("cannot set up S3: {cause}")))
 }
 
 /// object_store panics on a value that makes no valid URL or header.
@@ -67,19 +88,4 @@ fn checked(name: &str, key: Key, value: String) -> Result<String> {
     };
     let invalid = || InvalidSettings.because(format!("{name} has invalid characters"));
     is_valid.then_some(value).ok_or_else(invalid)
-}
-
-/// Gives object_store our client, for the store and for whoever hands out its credentials.
-#[derive(Debug)]
-struct Connector;
-
-impl HttpConnector for Connector {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let allow_http = options.get_config_value(&ClientConfigKey::AllowHttp);
-        let https_only = allow_http.is_none_or(|allowed| allowed != "true");
-        let client = network::client(|builder| builder.https_only(https_only));
-        client
-            .map(HttpClient::new)
-            .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })
-    }
 }

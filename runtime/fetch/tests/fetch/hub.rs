@@ -1,7 +1,8 @@
 //! What is particular to the hub.
 
 use std::fs;
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use inferrum_fetch::ErrorKind::{
     AccessDenied, InvalidModel, InvalidSettings, NotFound, Unavailable,
@@ -9,7 +10,7 @@ use inferrum_fetch::ErrorKind::{
 use inferrum_testing::{Hub, copy_of_tiny_model, printed_folder, testdata};
 use tempfile::TempDir;
 
-use crate::parts::{PROGRAM, says};
+use crate::parts::{PROGRAM, Running, assert_same_files, says};
 
 struct User {
     hub: Hub,
@@ -104,6 +105,64 @@ fn the_token_goes_to_the_hub_and_not_to_its_cdn() {
 }
 
 #[test]
+fn the_token_is_found_where_huggingface_hub_finds_it_and_in_its_order() {
+    let user = User::new();
+    fs::create_dir(user.home.path().join("other")).unwrap();
+    fs::write(user.home.path().join("other/token"), "secret").unwrap();
+    fs::write(user.home.path().join("token"), "wrong").unwrap();
+    let download = |variables: &[(&str, &str)]| {
+        let mut download = user.download("org/gated");
+        download.current_dir(user.home.path()).env("HOME", user.home.path());
+        download.envs(variables.iter().copied());
+        download
+    };
+    for variables in [
+        &[("HUGGING_FACE_HUB_TOKEN", "secret")][..],
+        &[("HF_TOKEN", ""), ("HUGGING_FACE_HUB_TOKEN", "secret")],
+        &[("HF_TOKEN", "secret"), ("HUGGING_FACE_HUB_TOKEN", "wrong")],
+        &[("HF_TOKEN_PATH", "~/other/token")],
+        &[("HF_TOKEN_PATH", "${HOME}/other/token")],
+        &[("HF_HOME", "$HOME/other")],
+    ] {
+        printed_folder(&mut download(variables));
+    }
+    for (variables, cause) in [
+        (&[][..], "/token gives no access"),
+        (&[("HUGGING_FACE_HUB_TOKEN", "wrong")], "HUGGING_FACE_HUB_TOKEN gives no access"),
+        (&[("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")], "HF_TOKEN is not set"),
+    ] {
+        says(&mut download(variables), AccessDenied, cause);
+    }
+}
+
+#[test]
+fn a_stale_token_stops_neither_a_public_model_nor_a_cached_one() {
+    let user = User::new();
+    let stale = "the hub does not accept HF_TOKEN, which may have expired";
+    let download = |model| {
+        let mut download = user.download(model);
+        download.env("HF_TOKEN", "expired").stdout(Stdio::piped()).stderr(Stdio::piped());
+        download
+    };
+    let starts = |model, remedy| {
+        let (folder, log) = Running(download(model).spawn().unwrap()).finish();
+        assert_same_files(&folder, &testdata("tiny-llama"));
+        assert!(log.matches(stale).count() == 1 && log.contains(remedy), "{log}");
+        folder
+    };
+    let first = starts("org/tiny", "going on without it");
+    user.hub.publish(&testdata("tiny-llama"));
+    assert_ne!(starts("org/tiny", "going on without it"), first, "the branch has moved");
+
+    says(&mut download("org/gated"), AccessDenied, stale);
+    says(&mut download("org/unknown"), AccessDenied, stale);
+    printed_folder(user.download("org/gated").env("HF_TOKEN", "secret"));
+    starts("org/gated", "using the model in the cache");
+    // A valid token that has no access is still refused.
+    says(user.download("org/gated").env("HF_TOKEN", "wrong"), AccessDenied, "gives no access");
+}
+
+#[test]
 fn a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched() {
     let (user, model) = (User::new(), copy_of_tiny_model());
     let refused = |kind, cause| {
@@ -117,8 +176,44 @@ fn a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched() {
         fs::remove_file(model.path().join(name)).unwrap();
         refused(NotFound, name);
     }
+    fs::copy(testdata("tiny-llama/tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
+    fs::write(model.path().join("model.safetensors.index.json"), "{").unwrap();
+    refused(InvalidModel, "model.safetensors.index.json is invalid");
+}
+
+#[test]
+fn the_callers_check_refuses_with_its_own_error_after_the_config_alone_and_despite_the_cache() {
+    let user = User::new();
+    printed_folder(&mut user.download("org/tiny"));
+    user.hub.take_fetched();
+
+    let model = copy_of_tiny_model();
     fs::write(model.path().join("config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
-    refused(InvalidModel, "gpt2 is not supported");
+    fs::write(model.path().join("tokenizer.json"), "{}").unwrap();
+    user.hub.publish(model.path());
+    let output = user.download("org/tiny").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    let line = log.lines().last().unwrap();
+    assert!(line.starts_with("Refused: ") && line.contains("gpt2 is not supported"), "{log}");
+    assert_eq!(user.hub.take_fetched(), ["config.json"]);
+}
+
+#[test]
+fn a_used_up_rate_limit_is_waited_for_unless_the_model_is_cached() {
+    let user = User::new();
+    let first_warning = || {
+        let mut download = user.download("org/tiny");
+        download.env("HF_TOKEN", "limited").stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut download = Running(download.spawn().unwrap());
+        let mut log = BufReader::new(download.0.stderr.take().unwrap()).lines();
+        log.find(|line| line.as_ref().unwrap().contains("WARN")).unwrap().unwrap()
+    };
+    let warning = first_warning();
+    assert!(warning.contains("429 Too Many Requests; trying again in 201s"), "{warning}");
+
+    printed_folder(&mut user.download("org/tiny"));
+    let warning = first_warning();
+    assert!(warning.contains("429 Too Many Requests; using the model in the cache"), "{warning}");
 }
 
 #[test]

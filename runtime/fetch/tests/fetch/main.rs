@@ -23,5 +23,7 @@ mod cache;
 mod hub;
 mod network;
 mod parts;
+mod regions;
 mod s3;
+mod templates;
 mod transfer;

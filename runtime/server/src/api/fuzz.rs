@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use inferrum_engine::{Limits, Scheduler, Step, mask_words};
-use inferrum_model::Config;
+use inferrum_model::{Config, ModelPlan};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -22,10 +22,9 @@ const MAX_LEN: usize = 512;
 
 static LANGUAGE: LazyLock<Language> = LazyLock::new(|| {
     let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata");
-    let config = Config::load(&testdata.join("tiny-llama")).unwrap();
-    let config =
-        Config { vocab_size: 272, max_positions: MAX_LEN, eos_tokens: vec![9999], ..config };
-    Language::load(&testdata.join("chat/hermes"), &config).unwrap()
+    let plan = Config::load(&testdata.join("tiny-llama")).unwrap().random_plan().unwrap();
+    let plan = ModelPlan { vocab_size: 272, max_positions: MAX_LEN, eos_tokens: vec![9999], ..plan };
+    Language::load(&testdata.join("chat/hermes"), &plan).unwrap()
 });
 
 /// Every field is there, and every route takes it.
@@ -85,11 +84,12 @@ fn check(bytes: &[u8]) -> [bool; 4] {
             prefix_caching: true,
         };
         for request in choices {
-            let (mut scheduler, mut step) = (Scheduler::new(limits), Step::default());
+            let (mut scheduler, mut step) =
+                (Scheduler::new(limits, &[inferrum_engine::CacheGroup::Full]), Step::default());
             assert!(request.prompt.iter().all(|&token| token < 272));
             scheduler.add(0, request).unwrap();
             assert!(scheduler.schedule(&mut step));
-            assert!(step.adjustments.iter().all(|one| one.token < 272 && one.bias <= 100.0));
+            assert!(step.token_entries.iter().all(|one| one.token < 272 && one.bias <= 100.0));
             assert!([0, mask_words(272)].contains(&step.masks.len()));
         }
         Ok(())

@@ -79,7 +79,7 @@ fn start(
     let (sender, deltas) = app.backlog.channel(&choices);
     let records = record.queued(Instant::now(), &prompts);
     for (index, ((mut request, place), record)) in zip(choices, places).zip(records).enumerate() {
-        request.handoff = pool.as_ref().map(|pool| pool.handoff);
+        request.kv_transfer = pool.as_ref().map(|pool| pool.kv_transfer);
         let ticket = model.engine.submit(request, place, rank);
         let generation = Generation::new(index, ticket, record, reader.clone(), pool.clone());
         app.threads.replies.spawn(generation.run(sender.clone()));

@@ -1,4 +1,4 @@
-//! The route of a prefill pod. It opens no record: the front counts the user's request.
+//! The route of a prefill pod. It opens no record: the decode worker counts the user's request.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use inferrum_engine::{BLOCK_SIZE, Handoff};
+use inferrum_engine::{BLOCK_SIZE, KvTransfer};
 use tokio::sync::mpsc::{self, Receiver};
 
 use super::error::ApiError;
@@ -16,10 +16,10 @@ use super::intake::Intake;
 use super::prompt::check_ids;
 use super::{App, Shared, client_id};
 use crate::model::{Model, Role};
-use crate::prefill::{self, Order, WireError};
+use crate::prefill::{self, PrefillRequest, WireError};
 
-/// For each token that the front wants, so many that it has already may be computed again. Beyond
-/// that, as in a long chat whose earlier turns went to another pod, the front is far quicker.
+/// For each token that a decode worker lacks, this many that it has may be computed again. Beyond
+/// that, as in a long chat whose earlier turns went to another pod, it is far quicker on its own.
 const MAX_REPEATED: usize = 4;
 
 pub async fn prefill(State(app): Shared, http: Request) -> Result<Response, ApiError> {
@@ -42,14 +42,12 @@ fn start(
     let Role::Prefill(exporter) = &model.role else {
         return Err(ApiError::new(StatusCode::NOT_FOUND, "this server lacks --role prefill"));
     };
-    let Order { tokens, first_block } =
-        Order::decode(body, &exporter.identity).map_err(|error| {
-            let is_ours = !matches!(error, WireError::Malformed(_));
-            ApiError::new(
-                if is_ours { StatusCode::CONFLICT } else { StatusCode::BAD_REQUEST },
-                error,
-            )
-        })?;
+    let refuse = |error: WireError| match error {
+        WireError::Malformed(_) => ApiError::new(StatusCode::BAD_REQUEST, error),
+        _ => ApiError::new(StatusCode::CONFLICT, error),
+    };
+    let PrefillRequest { tokens, first_block } =
+        PrefillRequest::decode(body, &exporter.identity).map_err(refuse)?;
     let (count, max_len) = (tokens.len(), exporter.max_len);
     if count >= max_len {
         let message =
@@ -60,13 +58,14 @@ fn start(
     let (known, wanted) = (first_block * BLOCK_SIZE, count - first_block * BLOCK_SIZE);
     let repeated = known.saturating_sub(model.engine.cached_tokens(&tokens));
     if repeated > MAX_REPEATED * wanted {
-        let message =
-            format_args!("for {wanted} tokens it would repeat {repeated} that the front has");
+        let message = format_args!(
+            "for {wanted} tokens it would repeat {repeated} that the decode worker has"
+        );
         return Err(ApiError::new(StatusCode::PRECONDITION_FAILED, message));
     }
 
     let request = inferrum_engine::Request {
-        handoff: Some(Handoff::Export),
+        kv_transfer: Some(KvTransfer::Export),
         ..inferrum_engine::Request::greedy(tokens, 1)
     };
     let place = app.queue.enter(std::slice::from_ref(&request))?.remove(0);

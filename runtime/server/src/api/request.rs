@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use inferrum_engine::{Mask, Request, Rules, Sampling};
+use inferrum_engine::{LogitsProcessors, Mask, Request, Sampling};
 use inferrum_text::{Fields, Grammar};
 
 use super::error::ApiError;
@@ -64,7 +64,7 @@ pub fn validate(
         Route::Chat => Prompts::of_chat(&mut fields, language)?,
     };
     unsupported::refuse(&mut fields, n)?;
-    let max_tokens = max_tokens(route, &mut fields, &prompts, n, &options, language.max_len)?;
+    let max_tokens = max_tokens(route, &mut fields, &prompts, n, &options, language)?;
     let mask = prompts.grammar.as_mut().map(|grammar| first_mask(grammar, &options)).transpose()?;
 
     if !options.ignore_eos {
@@ -77,16 +77,17 @@ pub fn validate(
     for (Prompt { tokens, .. }, &max_tokens) in prompts.each.iter().zip(&max_tokens) {
         let sampling =
             Sampling { seed: options.seed.unwrap_or_else(rand::random), ..options.sampling };
-        let rules = Rules::new(options.penalties, &options.biases, options.min_tokens, tokens);
+        let logits_processors =
+            LogitsProcessors::new(options.penalties, &options.biases, options.min_tokens, tokens);
         choices.extend((0..n).map(|choice| Request {
             prompt: tokens.clone(),
             max_tokens: max_tokens.max(1),
             stop_tokens: options.stop_tokens.clone(),
             sampling: sampling.of_choice(choice),
-            rules: rules.clone(),
+            logits_processors: logits_processors.clone(),
             mask: mask.clone(),
             scores_prompt: echo && logprobs,
-            handoff: None,
+            kv_transfer: None,
         }));
     }
     let reader = Reader {
@@ -132,8 +133,9 @@ fn max_tokens(
     prompts: &Prompts,
     n: usize,
     options: &Options,
-    max_len: usize,
+    language: &Language,
 ) -> Result<Vec<usize>, ApiError> {
+    let max_len = language.max_len;
     let lengths = prompts.each.iter().map(|prompt| prompt.tokens.len());
     let (longest, choices) = (lengths.clone().max().unwrap_or(0), prompts.each.len() * n);
     let least = usize::from(!prompts.echo);
@@ -162,10 +164,11 @@ fn max_tokens(
         }
         Some((name, asked)) if asked > share => return Err(too_large(name)),
         Some((_, asked)) => asked,
-        None if route == Route::Completions => {
-            share.min(DEFAULT_COMPLETION_TOKENS.max(options.min_tokens))
+        None => {
+            let of_route = (route == Route::Completions).then_some(DEFAULT_COMPLETION_TOKENS);
+            let default = language.defaults.max_tokens.or(of_route);
+            default.map_or(share, |default| share.min(default.max(options.min_tokens)))
         }
-        None => share,
     };
     let shortest = most.min(max_len - longest);
     if options.min_tokens > shortest {

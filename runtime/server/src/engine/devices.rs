@@ -27,7 +27,7 @@ pub enum Call {
     Wait,
 }
 
-/// To a wait. A submit is answered only if it fails.
+/// The answer to a wait. A submit is answered only if it fails.
 pub struct Reply {
     rank: usize,
     samples: Samples,
@@ -43,7 +43,7 @@ impl Devices {
         let spawn = |(rank, mut device): (usize, Box<dyn Device>)| {
             let ((calls, inbox), outbox) = (channel(), outbox.clone());
             thread::Builder::new().name(format!("rank-{rank}")).spawn(move || {
-                let work = AssertUnwindSafe(|| obey(rank, &mut *device, &inbox, &outbox));
+                let work = AssertUnwindSafe(|| worker_loop(rank, &mut *device, &inbox, &outbox));
                 // Reported before the device is dropped, which a broken one may not survive.
                 if let Err(error) = catch_unwind(work).unwrap_or(Err(anyhow!("it panicked"))) {
                     _ = outbox.send(Err(error.context(format!("rank {rank}"))));
@@ -86,8 +86,8 @@ impl Devices {
     }
 }
 
-/// Makes the calls that come, until one fails or the loop has gone.
-fn obey(
+/// Makes the calls that come, until one fails or the driver has gone.
+fn worker_loop(
     rank: usize,
     device: &mut dyn Device,
     calls: &Receiver<Call>,
@@ -125,7 +125,7 @@ mod tests {
         }
     }
 
-    fn meeting(barrier: &Arc<Barrier>) -> Box<dyn Device> {
+    fn waiting_at(barrier: &Arc<Barrier>) -> Box<dyn Device> {
         let barrier = Arc::clone(barrier);
         Box::new(Fake(move || {
             barrier.wait();
@@ -143,11 +143,11 @@ mod tests {
     fn calls_may_wait_for_each_other_and_a_failure_waits_for_none() {
         let barrier = || Arc::new(Barrier::new(2));
         let shared = barrier();
-        step([meeting(&shared), meeting(&shared)]).unwrap();
+        step([waiting_at(&shared), waiting_at(&shared)]).unwrap();
 
-        let error = step([meeting(&barrier()), Box::new(Fake(|| Err(anyhow!("on fire"))))]);
+        let error = step([waiting_at(&barrier()), Box::new(Fake(|| Err(anyhow!("on fire"))))]);
         assert_eq!(format!("{:#}", error.unwrap_err()), "rank 1: on fire");
-        let panic = step([meeting(&barrier()), Box::new(Fake(|| panic!()))]);
+        let panic = step([waiting_at(&barrier()), Box::new(Fake(|| panic!()))]);
         assert_eq!(format!("{:#}", panic.unwrap_err()), "rank 1: it panicked");
     }
 }

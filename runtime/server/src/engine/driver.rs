@@ -33,8 +33,8 @@ impl Driver {
         let mut samples = vec![Vec::new(); ranks.len()];
         let mut reports = vec![StepReport::default(); ranks.len()];
         let mut in_flight = VecDeque::new();
-        let mut patience = Duration::ZERO;
-        while let Some(mut requests) = shared.lock_with_masks(std::mem::take(&mut patience)) {
+        let mut mask_timeout = Duration::ZERO;
+        while let Some(mut requests) = shared.lock_with_masks(std::mem::take(&mut mask_timeout)) {
             let (started, number) = (Instant::now(), StepNumber::default());
             let scheduled = requests.group.schedule(&mut steps).then(|| {
                 let each = ranks.clone().zip(&steps).zip(requests.group.ranks());
@@ -63,7 +63,7 @@ impl Driver {
                 metrics.iterations.push(&mut records, &number);
                 metrics.engine.count_step(&records);
                 requests.report(&number);
-                patience = MAX_MASK_WAIT.min(reports[0].device_time / 4);
+                mask_timeout = MAX_MASK_WAIT.min(reports[0].device_time / 4);
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 mod devices;
 mod driver;
-mod loan;
+mod pinned_blocks;
 mod queue;
 mod requests;
 mod supervisor;
@@ -13,14 +13,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use inferrum_engine::{BLOCK_SIZE, Event, Limits, Mask, Request, RequestId, Router, TokenId};
+use inferrum_engine::{
+    BLOCK_SIZE, CacheGroup, Event, Limits, Mask, Request, RequestId, Router, TokenId,
+};
 use inferrum_model::{Device, KvBlocks};
 use tokio::sync::mpsc;
 
 use self::devices::Devices;
 use self::driver::Driver;
-pub use self::loan::Loan;
-use self::loan::SharedBlocks;
+pub use self::pinned_blocks::PinnedBlocks;
+use self::pinned_blocks::SharedBlocks;
 pub use self::queue::{Place, Queue, QueueFull, SMALL_BYTES};
 use self::requests::{Client, SharedRequests};
 pub use self::supervisor::Supervisor;
@@ -38,6 +40,7 @@ pub struct Settings {
     pub lockstep: bool,
     /// A device that does not answer for this long is taken to hang.
     pub step_timeout: Duration,
+    pub cache_groups: Vec<CacheGroup>,
 }
 
 pub struct Engine {
@@ -60,10 +63,15 @@ impl Engine {
         let parts = |rank: Rank| (rank.device, Arc::new(rank.blocks.into()), rank.limits);
         let (mut devices, caches, limits): (Vec<_>, Vec<_>, Vec<_>) =
             ranks.into_iter().map(parts).collect();
-        metrics.engine.set_limits(&limits);
+        metrics.engine.set_limits(&limits, settings.cache_groups.len());
         let (mut groups, mut supervisor) = (Vec::new(), Supervisor::default());
         for (index, limits) in limits.chunks(group_size).enumerate() {
-            let requests = Arc::new(SharedRequests::new(index * group_size, limits, &metrics));
+            let requests = Arc::new(SharedRequests::new(
+                index * group_size,
+                limits,
+                &settings.cache_groups,
+                &metrics,
+            ));
             supervisor.spawn(Driver {
                 devices: Devices::start(devices.drain(..group_size).collect())?,
                 requests: Arc::clone(&requests),
@@ -107,12 +115,12 @@ impl Engine {
             router.route(&candidates.collect::<Vec<_>>())
         });
         let group = Arc::clone(&self.groups[rank / self.group_size]);
-        let loan = request.handoff.map(|_| {
+        let pinned_blocks = request.kv_transfer.map(|_| {
             let (group, cache) = (Arc::clone(&group), Arc::clone(&self.caches[rank]));
-            Arc::new(Loan { id, rank, group, cache, is_filled: false.into() })
+            Arc::new(PinnedBlocks { id, rank, group, cache, is_filled: false.into() })
         });
         group.add(rank, id, request, client);
-        Ticket { id, rank, events, group, loan }
+        Ticket { id, rank, events, group, pinned_blocks }
     }
 
     /// Ends every request, and the loops after their current steps.
@@ -127,7 +135,7 @@ pub struct Ticket {
     rank: usize,
     events: mpsc::Receiver<(Stamp, Event)>,
     group: Arc<SharedRequests>,
-    loan: Option<Arc<Loan>>,
+    pinned_blocks: Option<Arc<PinnedBlocks>>,
 }
 
 impl Ticket {
@@ -136,9 +144,9 @@ impl Ticket {
         self.events.recv().await
     }
 
-    /// A request that came with a handoff has one.
-    pub fn take_loan(&mut self) -> Option<Arc<Loan>> {
-        self.loan.take()
+    /// A request that came with a `kv_transfer` has one.
+    pub fn take_pinned_blocks(&mut self) -> Option<Arc<PinnedBlocks>> {
+        self.pinned_blocks.take()
     }
 
     /// Says what may follow the latest token, for a request that came with a mask.

@@ -9,7 +9,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use inferrum_engine::{
-    Candidate, Event, Group, Limits, Mask, Request, RequestId, Scheduler, TokenId, Usage,
+    CacheGroup, Candidate, DpGroup, Event, Limits, Mask, Request, RequestId, Scheduler, TokenId,
+    Usage,
 };
 use tokio::sync::mpsc::Sender;
 
@@ -33,9 +34,15 @@ pub struct SharedRequests {
 }
 
 impl SharedRequests {
-    pub fn new(first_rank: usize, limits: &[Limits], metrics: &Arc<Metrics>) -> Self {
+    pub fn new(
+        first_rank: usize,
+        limits: &[Limits],
+        cache_groups: &[CacheGroup],
+        metrics: &Arc<Metrics>,
+    ) -> Self {
         let requests = Requests {
-            group: Group::new(limits),
+            group: DpGroup::new(limits, cache_groups),
+            num_cache_groups: cache_groups.len(),
             first_rank,
             clients: HashMap::new(),
             is_open: true,
@@ -56,13 +63,12 @@ impl SharedRequests {
         self.requests.lock().ok().filter(|requests| requests.is_open)
     }
 
-    /// The same, after giving the masks that are being computed up to `patience` to arrive.
-    pub fn lock_with_masks(&self, patience: Duration) -> Option<MutexGuard<'_, Requests>> {
+    /// The same, after giving the masks that are being computed up to `timeout` to arrive.
+    pub fn lock_with_masks(&self, timeout: Duration) -> Option<MutexGuard<'_, Requests>> {
         let lacks_one = |requests: &mut Requests| {
             requests.is_open && requests.group.ranks().iter().any(Scheduler::awaits_mask)
         };
-        let (requests, _) =
-            self.woken.wait_timeout_while(self.lock()?, patience, lacks_one).ok()?;
+        let (requests, _) = self.woken.wait_timeout_while(self.lock()?, timeout, lacks_one).ok()?;
         requests.is_open.then_some(requests)
     }
 
@@ -104,9 +110,9 @@ impl SharedRequests {
         self.woken.notify_one();
     }
 
-    pub fn end_loan(&self, rank: usize, id: RequestId, filled: bool) {
+    pub fn end_transfer(&self, rank: usize, id: RequestId, filled: bool) {
         let Some(mut requests) = self.lock() else { return };
-        requests.scheduler(rank).end_loan(id, filled);
+        requests.scheduler(rank).end_transfer(id, filled);
         requests.set_gauges();
         self.woken.notify_one();
     }
@@ -121,8 +127,21 @@ impl SharedRequests {
     }
 }
 
+/// Metrics count a block of each cache group as one, so that a block is always `BLOCK_SIZE` tokens in
+/// all layers, and the total times the block size is the tokens that fit without any sliding.
+fn in_all_layers(usage: Usage, num_cache_groups: usize) -> Usage {
+    let total_blocks = usage.total_blocks / num_cache_groups;
+    Usage {
+        used_blocks: usage.used_blocks.div_ceil(num_cache_groups).min(total_blocks),
+        evictable_blocks: usage.evictable_blocks / num_cache_groups,
+        total_blocks,
+        ..usage
+    }
+}
+
 pub struct Requests {
-    pub group: Group,
+    pub group: DpGroup,
+    num_cache_groups: usize,
     first_rank: usize,
     clients: HashMap<RequestId, Client>,
     is_open: bool,
@@ -135,7 +154,11 @@ impl Requests {
     }
 
     fn set_gauges(&self) {
-        let usage = self.group.ranks().iter().map(Scheduler::usage);
+        let usage = self
+            .group
+            .ranks()
+            .iter()
+            .map(|rank| in_all_layers(rank.usage(), self.num_cache_groups));
         self.metrics.engine.set_usage(self.first_rank, usage);
     }
 
@@ -161,9 +184,9 @@ impl Requests {
                     false
                 }
                 Event::Scored(_)
-                | Event::Reserved { .. }
-                | Event::Recalled
-                | Event::Computed(_) => false,
+                | Event::WaitingForRemoteKv { .. }
+                | Event::TransferAborted
+                | Event::KvReady(_) => false,
                 Event::Token { finish, .. } => finish.is_some(),
                 Event::Failed => true,
             };

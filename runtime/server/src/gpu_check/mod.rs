@@ -11,7 +11,7 @@ use inferrum_cuda::benchmark::{self, Benchmark};
 use inferrum_cuda::check::{Checks, Outcome};
 use inferrum_cuda::{Gpu, Variant};
 use inferrum_engine::Limits;
-use inferrum_model::{Config, Device, Weights};
+use inferrum_model::{Config, Device, ModelPlan};
 use tracing::{info, warn};
 
 pub use self::args::{GpuCheckArgs, warn_of_ignored_variant};
@@ -37,9 +37,9 @@ pub fn gpu_check(args: &GpuCheckArgs) -> Result<()> {
 
 /// `errors` gets those that belong to no check and no workload, and do not end the run.
 fn run(args: &GpuCheckArgs, report: &mut Report, errors: &mut Vec<anyhow::Error>) -> Result<()> {
-    let config;
-    (report.model, config) = match &args.model {
-        Some(folder) => (folder.display().to_string(), Config::load(folder)?),
+    let plan;
+    (report.model, plan) = match &args.model {
+        Some(folder) => (folder.display().to_string(), Config::load(folder)?.dummy_plan()?),
         None => ("Llama-3.1-8B".to_owned(), benchmark::llama_3_1_8b()?),
     };
     let options = args.nvrtc_option.iter().flat_map(|words| words.split_whitespace());
@@ -58,7 +58,7 @@ fn run(args: &GpuCheckArgs, report: &mut Report, errors: &mut Vec<anyhow::Error>
 
     info!("running on {}", gpu.info().name);
     let checks = Checks { gpu, variant, selection: &args.checks, reference: on_cpu };
-    checks.on_one_gpu(&config, &mut |outcome| add_check(report, outcome))?;
+    checks.on_one_gpu(&plan, &mut |outcome| add_check(report, outcome))?;
     if !args.no_benchmarks {
         if !args.no_ceilings {
             info!("measuring the ceilings");
@@ -67,15 +67,15 @@ fn run(args: &GpuCheckArgs, report: &mut Report, errors: &mut Vec<anyhow::Error>
                 Err(error) => errors.push(error.context("cannot measure the ceilings")),
             }
         }
-        if let Err(error) = time_workloads(args, gpu, &config, variant, report) {
+        if let Err(error) = time_workloads(args, gpu, &plan, variant, report) {
             errors.push(error.context(format!("cannot time {}", report.model)));
         }
     }
     checks.over_nccl(&mut |outcome| add_check(report, outcome))
 }
 
-fn on_cpu(config: &Config, weights: &Weights, limits: Limits) -> Result<Box<dyn Device>> {
-    Ok(Box::new(CpuDevice::load_ranks(config, weights, limits, Isa::best(), 1, 1)?.remove(0)))
+fn on_cpu(plan: &ModelPlan, limits: Limits) -> Result<Box<dyn Device>> {
+    Ok(Box::new(CpuDevice::load_ranks(plan, limits, Isa::best(), 1, 1)?.remove(0)))
 }
 
 fn add_check(report: &mut Report, outcome: Outcome) {
@@ -89,7 +89,7 @@ fn add_check(report: &mut Report, outcome: Outcome) {
 fn time_workloads(
     args: &GpuCheckArgs,
     gpu: &Gpu,
-    config: &Config,
+    plan: &ModelPlan,
     variant: &Variant,
     report: &mut Report,
 ) -> Result<()> {
@@ -97,7 +97,7 @@ fn time_workloads(
     if workloads.is_empty() {
         return Ok(());
     }
-    if !benchmark::fits(gpu, config)? {
+    if !benchmark::fits(gpu, plan)? {
         let model = &report.model;
         report.warnings.push(format!("{model} is not timed: it does not fit the free memory"));
         return Ok(());
@@ -105,7 +105,7 @@ fn time_workloads(
     info!("timing {}", report.model);
     let benchmark = Benchmark {
         gpu,
-        config,
+        plan,
         variant,
         workloads,
         ceilings: report.ceilings,

@@ -32,7 +32,7 @@ pub struct EngineMetrics {
     /// Keeps the loops from overwriting each other's sums. A scrape never takes it.
     loads: Mutex<Vec<Load>>,
     sums: Vec<(Gauge, Part)>,
-    held_shares: [Gauge; 2],
+    used_shares: [Gauge; 2],
     waiting: [Gauge; 2],
     paused: Gauge,
     cache_config: GaugeVec,
@@ -77,15 +77,15 @@ impl EngineMetrics {
             (requests("context"), |load| load.step.num_ctx_requests),
             (batcher("total_context_tokens"), |load| load.step.num_ctx_tokens),
             (batcher("generation_requests"), |load| load.step.num_generation_tokens),
-            (blocks("used"), |load| load.usage.held_blocks),
-            (blocks("free"), |load| load.usage.total_blocks - load.usage.held_blocks),
+            (blocks("used"), |load| load.usage.used_blocks),
+            (blocks("free"), |load| load.usage.total_blocks - load.usage.used_blocks),
         ];
 
         let metrics = Self {
             ranks: (0..ranks).map(|rank| of_rank(&rank.to_string())).collect(),
             loads: Mutex::new(vec![Load::default(); ranks]),
             sums,
-            held_shares: [only(catalogue.gauges("vllm:kv_cache_usage_perc"))?, blocks("fraction")],
+            used_shares: [only(catalogue.gauges("vllm:kv_cache_usage_perc"))?, blocks("fraction")],
             waiting: [only(catalogue.gauges("vllm:num_requests_waiting"))?, requests("waiting")],
             paused: batcher("paused_requests"),
             cache_config: catalogue.gauges("vllm:cache_config_info")?,
@@ -99,7 +99,7 @@ impl EngineMetrics {
             step_number: general("iteration_counter"),
             step_ended: general("timestamp"),
         };
-        metrics.set_limits(&[]);
+        metrics.set_limits(&[], 1);
         Ok(metrics)
     }
 
@@ -107,9 +107,10 @@ impl EngineMetrics {
         self.loads.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes each rank's, in place of the zeros that stand in while the model loads.
-    pub fn set_limits(&self, limits: &[Limits]) {
-        let blocks: usize = limits.iter().map(|rank| rank.num_blocks).sum();
+    /// Takes each rank's, in place of the zeros that stand in while the model loads. A block of
+    /// each cache group counts as one.
+    pub fn set_limits(&self, limits: &[Limits], num_cache_groups: usize) {
+        let blocks: usize = limits.iter().map(|rank| rank.num_blocks / num_cache_groups).sum();
         self.max_blocks.set(blocks as f64);
         self.max_requests.set(limits.iter().map(|rank| rank.max_num_seqs).sum::<usize>() as f64);
         let labels = |blocks: usize| [BLOCK_SIZE.to_string(), blocks.to_string()];
@@ -130,9 +131,9 @@ impl EngineMetrics {
         }
         let sum = |part: Part| loads.iter().map(part).sum::<usize>() as f64;
         self.sums.iter().for_each(|(gauge, part)| gauge.set(sum(*part)));
-        let (held, total) =
-            (sum(|load| load.usage.held_blocks), sum(|load| load.usage.total_blocks));
-        self.held_shares.iter().for_each(|gauge| gauge.set(held / total.max(1.0)));
+        let used = sum(|load| load.usage.used_blocks);
+        let total = sum(|load| load.usage.total_blocks);
+        self.used_shares.iter().for_each(|gauge| gauge.set(used / total.max(1.0)));
     }
 
     /// Takes one step's records, one for each rank that ran it.

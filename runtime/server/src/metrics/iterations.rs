@@ -56,7 +56,7 @@ impl Iteration {
             num_ctx_tokens: step.num_tokens() - step.num_decoding,
             num_generation_tokens: step.num_decoding,
             cached_kv_len: step.spans.iter().map(|span| span.cached).sum(),
-            kv_cache_util: usage.held_share(),
+            kv_cache_util: usage.used_share(),
             ..Self::default()
         }
     }

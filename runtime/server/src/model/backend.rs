@@ -7,12 +7,14 @@ use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
 use inferrum_cpu::{CpuDevice, Isa};
 use inferrum_cuda::{CudaDevice, Gpu, KvSize, OpenError, Options};
-use inferrum_engine::{BLOCK_SIZE, Limits};
-use inferrum_model::{Config, Weights};
+use inferrum_engine::Limits;
+use inferrum_model::ModelPlan;
 use tracing::info;
 
+use super::gpu_fit::{self, GpuMemory};
 use super::instant::{InstantDevice, NoBlocks};
-use super::sizing;
+use super::cpu_fit;
+use super::sizing::Sizing;
 use crate::cli::{DeviceKind, ServeArgs};
 use crate::engine::{Rank, Settings};
 
@@ -33,6 +35,13 @@ pub struct Started {
     pub settings: Settings,
     /// Tokens in a prompt and its reply together.
     pub max_len: usize,
+}
+
+/// Settings that suit a device, for the flags that are not given.
+struct Defaults {
+    max_num_seqs: usize,
+    max_num_batched_tokens: usize,
+    step_timeout_seconds: usize,
 }
 
 impl Backend {
@@ -59,63 +68,124 @@ impl Backend {
         Duration::from_secs(args.remote_prefill_timeout.unwrap_or(usual) as u64)
     }
 
-    pub fn start(&self, args: &ServeArgs, config: &Config, weights: &Weights) -> Result<Started> {
+    /// Refuses a model that cannot run here. It reads no weight, so it can come before their
+    /// download. Returns the most blocks that a rank's KV cache can have.
+    pub fn check_fit(&self, args: &ServeArgs, plan: &ModelPlan) -> Result<usize> {
+        let ranks = args.attention_dp;
+        let sizing = self.sizing(args, plan);
+        sizing.wanted_len()?;
+        plan.ranks(ranks)?;
+        let num_blocks = match self {
+            Self::Cpu => {
+                inferrum_cpu::check_supported(plan)?;
+                let needs = cpu_fit::Needs {
+                    ranks: ranks as u64,
+                    weight_bytes: plan.total_weight_bytes(ranks) as u64,
+                    requested_cache: args.kv_cache_memory_bytes,
+                    useful_cache: sizing.useful_bytes(),
+                };
+                sizing.num_blocks(cpu_fit::cache_bytes(needs, cpu_fit::memory_limit())?)
+            }
+            Self::Cuda(gpus) => {
+                inferrum_cuda::check_supported(plan)?;
+                let memory = roomiest(gpus, args)?;
+                let useful = args.kv_cache_memory_bytes.unwrap_or(sizing.useful_bytes());
+                let room = gpu_fit::room_for_cache(plan, ranks, memory, useful)?;
+                sizing.num_blocks(gpu_fit::cache_bytes(args.kv_cache_memory_bytes, room)?)
+            }
+            Self::Instant => INSTANT_BLOCKS,
+        };
+        sizing.max_len(num_blocks)?;
+        Ok(num_blocks)
+    }
+
+    pub fn start(&self, args: &ServeArgs, plan: &ModelPlan) -> Result<Started> {
+        let defaults = self.defaults();
+        let sizing = self.sizing(args, plan);
+        let limits = Limits {
+            num_blocks: self.check_fit(args, plan)?,
+            max_num_seqs: args.max_num_seqs.unwrap_or(defaults.max_num_seqs),
+            max_num_batched_tokens: sizing.max_num_batched_tokens,
+            prefix_caching: !args.no_enable_prefix_caching,
+        };
+        let ranks = match self {
+            Self::Cpu => start_cpu(args, plan, &sizing, limits)?,
+            Self::Cuda(gpus) => start_cuda(gpus, args, plan, &sizing, limits)?,
+            Self::Instant => start_instant(args, plan, limits),
+        };
+        // A request must fit whichever rank it is sent to.
+        let num_blocks = ranks.iter().map(|rank| rank.limits.num_blocks).min().unwrap_or(0);
+        let max_len = sizing.max_len(num_blocks)?;
+        if max_len < sizing.wanted_len()? {
+            tracing::warn!(
+                "--max-model-len is lowered from {} to the {max_len} tokens that the KV cache holds",
+                plan.max_positions
+            );
+        }
+        let step_timeout = args.step_timeout.unwrap_or(defaults.step_timeout_seconds);
+        let settings = Settings {
+            lockstep: plan.has_experts(),
+            step_timeout: Duration::from_secs(step_timeout as u64),
+            cache_groups: sizing.groups,
+        };
+        Ok(Started { ranks, settings, max_len })
+    }
+
+    /// Larger steps need more memory for activations and graphs, and pause other streams longer.
+    fn defaults(&self) -> Defaults {
         let all_have =
             |gpus: &[Gpu], bytes| gpus.iter().all(|gpu| gpu.info().memory_bytes >= bytes);
-        // Larger steps need more memory for activations and graphs, and pause other streams longer.
-        let (seqs, tokens, seconds) = match self {
+        let (max_num_seqs, max_num_batched_tokens, step_timeout_seconds) = match self {
             // A large model on a few cores needs minutes for a step.
             Self::Cpu | Self::Instant => (64, 256, 600),
             Self::Cuda(gpus) if all_have(gpus, 64 * GIB) => (512, 8192, 60),
             Self::Cuda(gpus) if all_have(gpus, 12 * GIB) => (256, 2048, 60),
             Self::Cuda(_) => (64, 512, 60),
         };
-        let limits = Limits {
-            num_blocks: 0,
-            max_num_seqs: args.max_num_seqs.unwrap_or(seqs),
-            max_num_batched_tokens: args.max_num_batched_tokens.unwrap_or(tokens),
-            prefix_caching: !args.no_enable_prefix_caching,
-        };
-        let longest = sizing::requested_len(args.max_model_len, config.max_positions)?;
-        let ranks = match self {
-            Self::Cpu => start_cpu(args, config, weights, limits)?,
-            Self::Cuda(gpus) => start_cuda(gpus, args, config, weights, longest, limits)?,
-            Self::Instant => start_instant(args, config, limits),
-        };
-        // A request must fit whichever rank it is sent to.
-        let blocks = ranks.iter().map(|rank| rank.limits.num_blocks).min().unwrap_or(0);
-        let max_len = sizing::max_len(args.max_model_len, longest, blocks * BLOCK_SIZE)?;
-        let step_timeout = Duration::from_secs(args.step_timeout.unwrap_or(seconds) as u64);
-        let settings = Settings { lockstep: config.has_experts(), step_timeout };
-        Ok(Started { ranks, settings, max_len })
+        Defaults { max_num_seqs, max_num_batched_tokens, step_timeout_seconds }
+    }
+
+    fn sizing(&self, args: &ServeArgs, plan: &ModelPlan) -> Sizing {
+        let layout = plan.cache_layout();
+        let default_step = self.defaults().max_num_batched_tokens;
+        Sizing {
+            block_bytes: layout.block_bytes(),
+            groups: layout.groups,
+            max_num_batched_tokens: args.max_num_batched_tokens.unwrap_or(default_step),
+            max_positions: plan.max_positions,
+            requested_len: args.max_model_len,
+        }
     }
 }
 
-/// Each rank gets `limits` with its own `num_blocks`.
+/// Loading checks each GPU again, so this early check can judge by the one with the most room.
+fn roomiest(gpus: &[Gpu], args: &ServeArgs) -> Result<GpuMemory> {
+    let utilization = args.kv_cache_memory_bytes.map_or(args.gpu_memory_utilization, |_| 1.0);
+    let mut memories = Vec::new();
+    for gpu in gpus {
+        let total = gpu.info().memory_bytes as u64;
+        memories.push(GpuMemory { total, free: gpu.free_bytes()? as u64, utilization });
+    }
+    memories.into_iter().max_by_key(|memory| memory.free).context("there is no GPU")
+}
+
 fn start_cpu(
     args: &ServeArgs,
-    config: &Config,
-    weights: &Weights,
+    plan: &ModelPlan,
+    sizing: &Sizing,
     limits: Limits,
 ) -> Result<Vec<Rank>> {
     let ranks = args.attention_dp;
-    let (weight_bytes, block_bytes) =
-        (weights.bytes_on(ranks) as u64, config.kv_block_bytes() as u64);
-    let memory = sizing::memory_limit();
-    let kv_bytes =
-        sizing::kv_bytes(args.kv_cache_memory_bytes, ranks as u64, weight_bytes, memory)?;
-    let limits = Limits { num_blocks: sizing::num_blocks(kv_bytes, block_bytes)?, ..limits };
+    let isa = Isa::best();
     let cores = || thread::available_parallelism().map_or(1, usize::from);
-    let (isa, threads) = (Isa::best(), (args.threads.unwrap_or_else(cores) / ranks).max(1));
-    let devices = CpuDevice::load_ranks(config, weights, limits, isa, threads, ranks)?;
+    let threads = (args.threads.unwrap_or_else(cores) / ranks).max(1);
+    let devices = CpuDevice::load_ranks(plan, limits, isa, threads, ranks)?;
     info!(
-        "{} of weights on the CPU ({}, {} threads); KV cache of up to {} for {} tokens{}",
-        HumanBytes(weight_bytes),
+        "{} of weights on the CPU ({}, {} threads); KV cache of up to {}",
+        HumanBytes(plan.total_weight_bytes(ranks) as u64),
         isa.name(),
         threads * ranks,
-        HumanBytes(limits.num_blocks as u64 * block_bytes),
-        limits.num_blocks * BLOCK_SIZE,
-        on_each(ranks),
+        describe_cache(sizing, limits.num_blocks, ranks),
     );
     let rank = |device: CpuDevice| Rank {
         blocks: Box::new(device.blocks()),
@@ -125,13 +195,12 @@ fn start_cpu(
     Ok(devices.into_iter().map(rank).collect())
 }
 
-/// Each rank gets `limits` with its own `num_blocks`.
+/// Each rank gets `limits` with as many blocks as its GPU turns out to have room for.
 fn start_cuda(
     gpus: &[Gpu],
     args: &ServeArgs,
-    config: &Config,
-    weights: &Weights,
-    max_len: usize,
+    plan: &ModelPlan,
+    sizing: &Sizing,
     limits: Limits,
 ) -> Result<Vec<Rank>> {
     let kv_size = match args.kv_cache_memory_bytes {
@@ -142,23 +211,22 @@ fn start_cuda(
     let options = Options {
         max_num_batched_tokens: limits.max_num_batched_tokens,
         max_num_seqs: limits.max_num_seqs,
-        max_len,
+        max_len: sizing.wanted_len()?,
         kv_size,
         enforce_eager: args.enforce_eager,
         kernel_cache: args.kernel_cache_dir.clone().or_else(default_cache),
     };
-    let devices = CudaDevice::load_ranks(gpus, config, weights, &options)?;
-    let (gpu, ranks) = (gpus[0].info(), gpus.len());
+    let devices = CudaDevice::load_ranks(gpus, plan, &options)?;
+    let gpu = gpus[0].info();
+    let ranks = gpus.len();
     let smallest = devices.iter().min_by_key(|device| device.num_blocks()).context("no GPU")?;
     info!(
-        "{} of weights on {} (sm_{}, {} graphs); KV cache of {} for {} tokens{}",
-        HumanBytes(weights.bytes_on(ranks) as u64),
+        "{} of weights on {} (sm_{}, {} graphs); KV cache of {}",
+        HumanBytes(plan.total_weight_bytes(ranks) as u64),
         gpu.name,
         gpu.architecture(),
         smallest.num_graphs(),
-        HumanBytes(smallest.kv_bytes() as u64),
-        smallest.num_blocks() * BLOCK_SIZE,
-        on_each(ranks),
+        describe_cache(sizing, smallest.num_blocks(), ranks),
     );
     if gpu.visible_gpus > ranks {
         tracing::warn!("using only {ranks} of {} GPUs (--attention-dp)", gpu.visible_gpus);
@@ -173,17 +241,24 @@ fn start_cuda(
     devices.into_iter().map(rank).collect()
 }
 
-fn start_instant(args: &ServeArgs, config: &Config, limits: Limits) -> Vec<Rank> {
+fn start_instant(args: &ServeArgs, plan: &ModelPlan, limits: Limits) -> Vec<Rank> {
     tracing::warn!("--device instant runs no model, and answers with random tokens");
-    let limits = Limits { num_blocks: INSTANT_BLOCKS, ..limits };
     let rank = |_| Rank {
-        device: Box::new(InstantDevice::new(config)),
+        device: Box::new(InstantDevice::new(plan.vocab_size)),
         blocks: Box::new(NoBlocks),
         limits,
     };
     (0..args.attention_dp).map(rank).collect()
 }
 
-fn on_each(ranks: usize) -> String {
-    if ranks == 1 { String::new() } else { format!(" on each of {ranks} ranks") }
+fn describe_cache(sizing: &Sizing, num_blocks: usize, ranks: usize) -> String {
+    let bytes = HumanBytes((num_blocks * sizing.block_bytes) as u64);
+    let mut text = format!("{bytes} for {} tokens", sizing.whole_tokens(num_blocks));
+    if ranks > 1 {
+        text += &format!(" on each of {ranks} ranks");
+    }
+    if let Some(window) = sizing.groups.iter().find_map(|group| group.window()) {
+        text += &format!(", and more in sequences longer than the sliding window of {window}");
+    }
+    text
 }

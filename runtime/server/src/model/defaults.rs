@@ -6,6 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use inferrum_engine::TokenId;
 use inferrum_model::{Fields, GENERATION_CONFIG_FILE, read_optional_json};
+use serde_json::{Value, json};
+use tracing::warn;
 
 /// Logits stay finite under any of these.
 pub const REPETITION_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
@@ -17,6 +19,7 @@ pub struct Defaults {
     pub top_p: f32,
     pub min_p: f32,
     pub repetition_penalty: f32,
+    pub max_tokens: Option<usize>,
     pub eos_tokens: Vec<TokenId>,
 }
 
@@ -25,6 +28,10 @@ impl Defaults {
     pub fn load(folder: &Path, other_eos: &[TokenId]) -> Result<Self> {
         let path = folder.join(GENERATION_CONFIG_FILE);
         let json = read_optional_json(&path)?;
+        let unapplied = unapplied(Fields(&json)).join(", ");
+        if !unapplied.is_empty() {
+            warn!("these settings of {GENERATION_CONFIG_FILE} are not applied: {unapplied}");
+        }
         Self::parse(Fields(&json), other_eos).with_context(|| path.display().to_string())
     }
 
@@ -42,17 +49,63 @@ impl Defaults {
             REPETITION_PENALTIES.contains(&repetition_penalty),
             "repetition_penalty cannot be {repetition_penalty}"
         );
+        // A request that gives a temperature still samples.
+        let temperature = if fields.get("do_sample")? == Some(false) { 0.0 } else { temperature };
+        // As with `top_k`, anything below 1 means no limit.
+        let max_tokens = fields.get::<f64>("max_new_tokens")?.map(|count| count as usize);
+        let max_tokens = max_tokens.filter(|&count| count > 0);
         let mut eos_tokens = [&fields.token_ids("eos_token_id")?, other_eos].concat();
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
-        Ok(Self { temperature, top_k, top_p, min_p, repetition_penalty, eos_tokens })
+        Ok(Self { temperature, top_k, top_p, min_p, repetition_penalty, max_tokens, eos_tokens })
     }
+}
+
+/// The fields that would change an answer elsewhere, and do not here.
+fn unapplied(fields: Fields) -> Vec<&'static str> {
+    // Each with the value at which it does nothing. All but the last two are those of `transformers`.
+    let neutral = [
+        ("max_length", Value::Null),
+        ("min_length", json!(0)),
+        ("min_new_tokens", json!(0)),
+        ("max_time", Value::Null),
+        ("stop_strings", json!([])),
+        ("num_beams", json!(1)),
+        ("num_return_sequences", json!(1)),
+        ("top_h", Value::Null),
+        ("typical_p", json!(1)),
+        ("epsilon_cutoff", json!(0)),
+        ("eta_cutoff", json!(0)),
+        ("encoder_repetition_penalty", json!(1)),
+        ("no_repeat_ngram_size", json!(0)),
+        ("encoder_no_repeat_ngram_size", json!(0)),
+        ("bad_words_ids", json!([])),
+        ("force_words_ids", json!([])),
+        ("constraints", json!([])),
+        ("forced_bos_token_id", Value::Null),
+        ("forced_eos_token_id", Value::Null),
+        ("exponential_decay_length_penalty", Value::Null),
+        ("suppress_tokens", json!([])),
+        ("begin_suppress_tokens", json!([])),
+        ("sequence_bias", json!([])),
+        ("token_healing", json!(false)),
+        ("guidance_scale", json!(1)),
+        ("watermarking_config", Value::Null),
+        ("penalty_alpha", json!(0)),
+        ("dola_layers", Value::Null),
+        ("presence_penalty", json!(0)),
+        ("frequency_penalty", json!(0)),
+    ];
+    let has_effect = |(name, neutral): &(&str, Value)| match fields.0.get(*name) {
+        None | Some(Value::Null) => false,
+        Some(Value::Number(number)) => number.as_f64() != neutral.as_f64(),
+        Some(value) => value != neutral,
+    };
+    neutral.into_iter().filter(has_effect).map(|(name, _)| name).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -64,8 +117,29 @@ mod tests {
             top_p: 1.0,
             min_p: 0.1,
             repetition_penalty: 1.0,
+            max_tokens: None,
             eos_tokens: vec![2, 5, 9],
         };
         assert_eq!(Defaults::parse(Fields(json.as_object().unwrap()), &[2, 5]).unwrap(), wanted);
+    }
+
+    #[test]
+    fn only_an_explicit_do_sample_false_makes_the_default_greedy() {
+        let temperature = |do_sample: Value| {
+            let json = json!({"do_sample": do_sample, "temperature": 0.6});
+            Defaults::parse(Fields(json.as_object().unwrap()), &[]).unwrap().temperature
+        };
+        assert_eq!([json!(false), json!(true), Value::Null].map(temperature), [0.0, 0.6, 0.6]);
+    }
+
+    #[test]
+    fn a_setting_that_is_not_applied_is_named_unless_it_does_nothing() {
+        let json = json!({
+            "max_length": 4096, "num_beams": 4, "suppress_tokens": [7], "token_healing": true,
+            "typical_p": 1.0, "min_length": 0, "bad_words_ids": [], "max_time": null,
+            "use_cache": false, "temperature": 0.6,
+        });
+        let wanted = ["max_length", "num_beams", "suppress_tokens", "token_healing"];
+        assert_eq!(unapplied(Fields(json.as_object().unwrap())), wanted);
     }
 }

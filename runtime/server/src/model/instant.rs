@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use anyhow::{Context, Result, bail};
 use inferrum_engine::{BlockId, LogitRow, Logprobs, Sample, Step};
-use inferrum_model::{Config, Device, KvBlocks, KvFormat, StepReport};
+use inferrum_model::{Device, KvBlocks, KvFormat, StepReport};
 
 pub struct InstantDevice {
     vocab_size: usize,
@@ -12,8 +12,8 @@ pub struct InstantDevice {
 }
 
 impl InstantDevice {
-    pub fn new(config: &Config) -> Self {
-        Self { vocab_size: config.vocab_size, outstanding: VecDeque::new() }
+    pub fn new(vocab_size: usize) -> Self {
+        Self { vocab_size, outstanding: VecDeque::new() }
     }
 }
 

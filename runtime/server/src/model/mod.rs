@@ -1,7 +1,9 @@
 //! From a model's files to a model that serves.
 
 mod backend;
+mod cpu_fit;
 mod defaults;
+mod gpu_fit;
 mod instant;
 mod language;
 mod origin;
@@ -25,7 +27,7 @@ use crate::engine::{Engine, Supervisor};
 use crate::fatal::Reason::{ModelNotFound, UnsupportedModel};
 use crate::fatal::{Because, Fatal};
 use crate::metrics::Metrics;
-use crate::prefill::{Exporter, Identity, Pool};
+use crate::prefill::{Exporter, Identity, PrefillClient};
 
 pub struct Model {
     pub engine: Engine,
@@ -40,7 +42,7 @@ pub enum Role {
 /// What a server that takes users' requests has.
 pub struct Front {
     pub language: Language,
-    pub pool: Option<Arc<Pool>>,
+    pub pool: Option<Arc<PrefillClient>>,
 }
 
 impl Model {
@@ -57,31 +59,38 @@ impl Model {
         } else {
             ModelNotFound
         })?;
+        let config = config.with_max_len(args.max_model_len);
         let origin = Origin::open(args.load_format, folder).because(UnsupportedModel)?;
-        let weights = origin.weights(&config).because(UnsupportedModel)?;
+        let plan = origin.plan(&config).because(UnsupportedModel)?;
+        plan.notes.iter().for_each(|note| tracing::info!("{note}"));
 
         let (language, started) = thread::scope(|scope| {
             let language = scope.spawn(|| {
-                (args.role == cli::Role::Both).then(|| origin.language(folder, &config)).transpose()
+                (args.role == cli::Role::Both).then(|| origin.language(folder, &plan)).transpose()
             });
-            let started = backend.start(args, &config, &weights);
+            let started = backend.start(args, &plan);
             (language.join(), started)
         });
         let language = language.unwrap_or_else(|_| Err(anyhow!("tokenizer.json cannot be loaded")));
         let language = language.because(UnsupportedModel)?;
         let Started { ranks, settings, max_len } = started?;
-        let identity = || Identity::of(folder, &origin.fingerprint()?, ranks[0].blocks.format());
+        let identity = || {
+            let format = ranks[0].blocks.format();
+            let weights = origin.fingerprint()?;
+            Identity::of(folder, &weights, format, &settings.cache_groups, &plan.kv_choices)
+        };
         let role = match language {
             Some(language) => {
                 let timeout = backend.prefill_timeout(args);
-                let pool =
-                    |url| Pool::new(url, args, identity()?, timeout, transfers).map(Arc::new);
+                let pool = |url| {
+                    PrefillClient::new(url, args, identity()?, timeout, transfers).map(Arc::new)
+                };
                 let pool = args.prefill_url.as_ref().map(pool).transpose()?;
                 Role::Front(Box::new(Front { language: Language { max_len, ..language }, pool }))
             }
             None => Role::Prefill(Exporter {
                 identity: identity()?,
-                vocab_size: config.vocab_size,
+                vocab_size: plan.vocab_size,
                 max_len,
             }),
         };

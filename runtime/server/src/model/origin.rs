@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use inferrum_model::{Checkpoint, Config, TOKENIZER_FILE, Weights, is_present};
+use inferrum_model::{Checkpoint, Config, ModelPlan, TOKENIZER_FILE, is_present};
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
@@ -27,20 +27,20 @@ impl Origin {
         }
     }
 
-    pub fn weights(&self, config: &Config) -> Result<Weights> {
+    pub fn plan(&self, config: &Config) -> Result<ModelPlan> {
         match self {
-            Self::Checkpoint(checkpoint) => Weights::find(config, checkpoint),
-            Self::Dummy => Weights::dummy(config),
+            Self::Checkpoint(checkpoint) => config.plan(checkpoint),
+            Self::Dummy => config.dummy_plan(),
         }
     }
 
     /// Only random weights may come without a tokenizer.
-    pub fn language(&self, folder: &Path, config: &Config) -> Result<Language> {
+    pub fn language(&self, folder: &Path, plan: &ModelPlan) -> Result<Language> {
         if matches!(self, Self::Dummy) && !is_present(&folder.join(TOKENIZER_FILE)) {
             warn!("there is no {TOKENIZER_FILE}, so prompts and replies are token ids");
-            return Language::of_token_ids(folder, config);
+            return Language::of_token_ids(folder, plan);
         }
-        Language::load(folder, config)
+        Language::load(folder, plan)
     }
 
     /// Tells one set of weights from another without reading them whole.

@@ -1,122 +1,105 @@
-//! How large the CPU's KV cache is, and how long a request may be.
+//! Between a KV cache's size and the length of the sequences that it holds.
 
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
-use inferrum_engine::MAX_BLOCKS;
-use inferrum_model::Misfit;
-use sysinfo::System;
+use inferrum_engine::{BLOCK_SIZE, CacheGroup, MAX_BLOCKS, blocks_needed, longest_sequence};
+use inferrum_model::LoadError;
 
-const MIB: u64 = 1 << 20;
-/// The prefix cache grows into all that it is given, so the default is no share of a large machine.
-const DEFAULT_KV_BYTES: u64 = 4096 * MIB;
-/// What the process needs beside its weights and its KV cache.
-const OVERHEAD_BYTES: u64 = 200 * MIB;
+/// Advice leaves room for a sequence of this length, unless `--max-model-len` names one.
+const USEFUL_TOKENS: usize = 4096;
 
-/// The container's memory limit, or else the machine's memory.
-pub fn memory_limit() -> u64 {
-    let mut system = System::new();
-    system.refresh_memory();
-    match system.total_memory() {
-        0 => u64::MAX,
-        total => system.cgroup_limits().map_or(total, |limits| limits.total_memory),
+pub struct Sizing {
+    pub groups: Vec<CacheGroup>,
+    pub block_bytes: usize,
+    pub max_num_batched_tokens: usize,
+    pub max_positions: usize,
+    /// `--max-model-len`.
+    pub requested_len: Option<usize>,
+}
+
+impl Sizing {
+    /// The longest sequence that is wanted, whether or not the cache turns out to hold it.
+    pub fn wanted_len(&self) -> Result<usize> {
+        let model = self.max_positions;
+        let wanted = self.requested_len.unwrap_or(model);
+        ensure!(
+            wanted <= model,
+            LoadError::Flag(format!("--max-model-len is {wanted}, but the model's is {model}"))
+        );
+        Ok(wanted)
     }
-}
 
-/// The cache of each of `ranks`, whose `weights` are given together. Refuses at start-up what would
-/// otherwise be killed for its memory once the caches have filled.
-pub fn kv_bytes(requested: Option<u64>, ranks: u64, weights: u64, limit: u64) -> Result<u64> {
-    let needed = weights + OVERHEAD_BYTES;
-    ensure!(
-        needed < limit,
-        Misfit::Memory(format!(
-            "the model needs {} of memory before any KV cache, and the limit is {}",
-            HumanBytes(needed),
-            HumanBytes(limit)
-        ))
-    );
-    let room = (limit - needed) / ranks;
-    let bytes = requested.unwrap_or((DEFAULT_KV_BYTES / ranks).min(room / 4 * 3));
-    ensure!(
-        bytes <= room,
-        Misfit::Memory(format!(
-            "--kv-cache-memory-bytes is {}, but the memory limit of {} leaves {} for each rank beside the model",
-            HumanBytes(bytes),
-            HumanBytes(limit),
-            HumanBytes(room)
-        ))
-    );
-    Ok(bytes)
-}
+    /// The longest sequence that is served from a cache of `num_blocks`. Only a length that nobody
+    /// asked for is lowered to fit.
+    pub fn max_len(&self, num_blocks: usize) -> Result<usize> {
+        let held = longest_sequence(&self.groups, num_blocks, self.max_num_batched_tokens);
+        let wanted = self.wanted_len()?;
+        ensure!(
+            wanted <= held || self.requested_len.is_none(),
+            LoadError::Memory(format!(
+                "--max-model-len is {wanted}, but the KV cache holds {held} tokens; lower it, or \
+                 give the cache {} (--kv-cache-memory-bytes {})",
+                HumanBytes(self.bytes_for(wanted)),
+                self.bytes_for(wanted)
+            ))
+        );
+        ensure!(
+            held > 0,
+            LoadError::Flag(format!(
+                "a KV cache of {} holds no block of {}; raise --kv-cache-memory-bytes",
+                HumanBytes((num_blocks * self.block_bytes) as u64),
+                HumanBytes(self.bytes_for(BLOCK_SIZE))
+            ))
+        );
+        Ok(wanted.min(held))
+    }
 
-pub fn num_blocks(kv_bytes: u64, block_bytes: u64) -> Result<usize> {
-    ensure!(
-        kv_bytes >= block_bytes,
-        Misfit::Flag(format!(
-            "a KV cache of {} holds no block of {}; raise --kv-cache-memory-bytes",
-            HumanBytes(kv_bytes),
-            HumanBytes(block_bytes)
-        ))
-    );
-    Ok((kv_bytes / block_bytes).min(MAX_BLOCKS as u64) as usize)
-}
+    pub fn num_blocks(&self, cache_bytes: u64) -> usize {
+        (cache_bytes / self.block_bytes as u64).min(MAX_BLOCKS as u64) as usize
+    }
 
-/// The longest request, if the cache turns out to hold it.
-pub fn requested_len(requested: Option<usize>, model: usize) -> Result<usize> {
-    let requested = requested.unwrap_or(model);
-    ensure!(
-        requested <= model,
-        Misfit::Flag(format!("--max-model-len is {requested}, but the model's is {model}"))
-    );
-    Ok(requested)
-}
+    /// The tokens that `num_blocks` hold in every layer, as if no layer had a window.
+    pub fn whole_tokens(&self, num_blocks: usize) -> usize {
+        num_blocks / self.groups.len() * BLOCK_SIZE
+    }
 
-pub fn max_len(requested: Option<usize>, model: usize, cache: usize) -> Result<usize> {
-    let Some(requested) = requested else {
-        if cache < model {
-            tracing::warn!(
-                "--max-model-len is lowered from {model} to the {cache} tokens that the KV cache holds"
-            );
-        }
-        return Ok(model.min(cache));
-    };
-    ensure!(
-        requested <= cache,
-        Misfit::Memory(format!(
-            "--max-model-len is {requested}, but the KV cache holds {cache} tokens; \
-         lower it, or give the cache more memory (--kv-cache-memory-bytes)"
-        ))
-    );
-    Ok(requested)
+    /// The smallest cache that is worth having.
+    pub fn useful_bytes(&self) -> u64 {
+        self.bytes_for(self.requested_len.unwrap_or(USEFUL_TOKENS).min(self.max_positions))
+    }
+
+    fn bytes_for(&self, tokens: usize) -> u64 {
+        let blocks = blocks_needed(&self.groups, tokens, self.max_num_batched_tokens);
+        (blocks as u64).saturating_mul(self.block_bytes as u64)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_cache_fits_the_memory_limit() {
-        assert_eq!(kv_bytes(None, 1, 300 * MIB, 900 * MIB).unwrap(), 300 * MIB);
-        assert_eq!(kv_bytes(None, 1, 300 * MIB, u64::MAX).unwrap(), DEFAULT_KV_BYTES);
-        assert_eq!(kv_bytes(Some(400 * MIB), 1, 300 * MIB, 900 * MIB).unwrap(), 400 * MIB);
-        let too_much = kv_bytes(Some(401 * MIB), 1, 300 * MIB, 900 * MIB).unwrap_err().to_string();
-        assert!(too_much.contains("leaves 400.00 MiB"), "{too_much}");
-        let too_large = kv_bytes(None, 1, 800 * MIB, 900 * MIB).unwrap_err().to_string();
-        assert!(too_large.contains("needs 1000.00 MiB"), "{too_large}");
-    }
-
-    #[test]
-    fn ranks_share_the_default_and_the_room() {
-        assert_eq!(kv_bytes(None, 4, 300 * MIB, u64::MAX).unwrap(), DEFAULT_KV_BYTES / 4);
-        assert_eq!(kv_bytes(None, 4, 300 * MIB, 900 * MIB).unwrap(), 75 * MIB);
-        assert_eq!(kv_bytes(Some(100 * MIB), 4, 300 * MIB, 900 * MIB).unwrap(), 100 * MIB);
-        assert!(kv_bytes(Some(101 * MIB), 4, 300 * MIB, 900 * MIB).is_err());
+    fn sizing(group: CacheGroup, requested_len: Option<usize>) -> Sizing {
+        Sizing {
+            groups: vec![group],
+            block_bytes: 1024,
+            max_num_batched_tokens: 256,
+            max_positions: 8192,
+            requested_len,
+        }
     }
 
     #[test]
     fn only_a_length_that_nobody_asked_for_is_lowered() {
-        assert_eq!(max_len(None, 8192, 4096).unwrap(), 4096);
-        assert_eq!(max_len(Some(100), 8192, 4096).unwrap(), 100);
-        assert!(max_len(Some(4097), 8192, 4096).is_err());
-        assert!(requested_len(Some(8193), 8192).is_err());
+        let max_len = |requested| sizing(CacheGroup::Full, requested).max_len(256);
+        assert_eq!(max_len(None).unwrap(), 4096);
+        assert_eq!(max_len(Some(100)).unwrap(), 100);
+        let error = max_len(Some(4097)).unwrap_err().to_string();
+        assert!(error.ends_with("257.00 KiB (--kv-cache-memory-bytes 263168)"), "{error}");
+        assert!(sizing(CacheGroup::Full, Some(8193)).max_len(1000).is_err());
+    }
+
+    #[test]
+    fn with_a_window_the_context_is_longer_than_the_cache() {
+        assert_eq!(sizing(CacheGroup::Window(1024), Some(8192)).max_len(256).unwrap(), 8192);
     }
 }

@@ -26,20 +26,20 @@ impl Backoff {
 
     /// The first blocks of an attempt have come. Others need not wait for its end.
     pub fn answered(&mut self, began: Instant) {
-        if self.is_news(began) {
+        if self.began_after_failure(began) {
             self.closed_until = None;
         }
     }
 
     pub fn succeeded(&mut self, began: Instant) {
-        if self.is_news(began) {
+        if self.began_after_failure(began) {
             self.pause = Duration::ZERO;
         }
     }
 
     /// Returns the pause that starts now, if one does.
     pub fn failed(&mut self, began: Instant, now: Instant) -> Option<Duration> {
-        self.is_news(began).then(|| {
+        self.began_after_failure(began).then(|| {
             self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
             (self.failed, self.closed_until) = (Some(now), Some(now + self.pause));
             self.pause
@@ -47,7 +47,7 @@ impl Backoff {
     }
 
     /// One fault ends all the transfers that are under way, and counts once.
-    fn is_news(&self, began: Instant) -> bool {
+    fn began_after_failure(&self, began: Instant) -> bool {
         self.failed.is_none_or(|failed| began > failed)
     }
 }

@@ -1,4 +1,4 @@
-//! The pool's end of a transfer: blocks leave as soon as their step has run.
+//! The prefill worker's end of a transfer: blocks leave as soon as their step has run.
 
 use anyhow::{Context, Result, bail};
 use inferrum_engine::Event;
@@ -25,19 +25,21 @@ impl Exporter {
         ticket: Ticket,
         reply: Sender<Vec<u8>>,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let (identity, checksum) = (self.identity.clone(), Checksum::of_request(request));
+        let identity = self.identity.clone();
+        let checksum = Checksum::of_request(request);
         async move {
             let checksum = tokio::select! {
                 checksum = send_blocks(&identity, first_block, ticket, checksum, &reply) => checksum?,
-                () = reply.closed() => bail!(LEFT),
+                () = reply.closed() => bail!(DISCONNECTED),
             };
-            reply.send(checksum.bytes().to_vec()).await.ok().context(LEFT)
+            reply.send(checksum.bytes().to_vec()).await.ok().context(DISCONNECTED)
         }
     }
 }
 
-const LEFT: &str = "the front has left";
+const DISCONNECTED: &str = "the decode worker has left";
 
+/// The decode worker has the first `unwanted` blocks of tokens in its own cache.
 async fn send_blocks(
     identity: &Identity,
     mut unwanted: usize,
@@ -45,26 +47,27 @@ async fn send_blocks(
     mut checksum: Checksum,
     reply: &Sender<Vec<u8>>,
 ) -> Result<Checksum> {
-    let loan = ticket.take_loan().context("the prompt's blocks are not on loan")?;
-    reply.send(wire::header(identity)).await.ok().context(LEFT)?;
+    let pinned_blocks =
+        ticket.take_pinned_blocks().context("the prompt's blocks are not pinned")?;
+    reply.send(wire::header(identity)).await.ok().context(DISCONNECTED)?;
     loop {
         match ticket.next().await.context("the engine has stopped")?.1 {
-            Event::Computed(blocks) => {
-                let (skipped, blocks) = blocks.split_at(unwanted.min(blocks.len()));
-                unwanted -= skipped.len();
-                if !skipped.is_empty() {
-                    reply.send(vec![0; skipped.len()]).await.ok().context(LEFT)?;
+            Event::KvReady(blocks) => {
+                let skipped = wire::num_skipped(&blocks).max(unwanted.min(blocks.len()));
+                unwanted = unwanted.saturating_sub(blocks.len());
+                if skipped > 0 {
+                    reply.send(vec![0; skipped]).await.ok().context(DISCONNECTED)?;
                 }
-                for batch in blocks.chunks(identity.blocks_per_batch()) {
-                    let bytes = loan.read(batch).await?;
+                for batch in blocks[skipped..].chunks(identity.batch_len()) {
+                    let bytes = pinned_blocks.read(batch.concat()).await?;
                     checksum.add(&bytes);
-                    reply.send(bytes).await.ok().context(LEFT)?;
+                    reply.send(bytes).await.ok().context(DISCONNECTED)?;
                 }
             }
             // Only now is it known that the blocks give finite logits.
             Event::Token { .. } => return Ok(checksum),
             Event::Failed => bail!("the model computed logits that are not finite"),
-            Event::Recalled => bail!("the prompt was preempted"),
+            Event::TransferAborted => bail!("the prompt was preempted"),
             _ => {}
         }
     }

@@ -1,5 +1,5 @@
-//! The front's end of a transfer: blocks go into the cache as they come, and count only if all of
-//! them have come undamaged.
+//! The decode worker's end of a transfer: blocks go into the cache as they come, and count only if
+//! all of them have come undamaged.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,10 +12,10 @@ use tokio::time::timeout_at;
 
 use super::Identity;
 use super::wire::{self, CHECKSUM_BYTES, Checksum, PREAMBLE_BYTES};
-use crate::engine::Loan;
+use crate::engine::PinnedBlocks;
 use crate::metrics::Transfer;
 
-/// The pool has its timeout for each so many tokens, so one that trickles is too slow as well.
+/// The timeout starts again after this many tokens, so a prefill worker that trickles times out too.
 const TOKENS_PER_TIMEOUT: usize = 256;
 
 pub struct Deadline {
@@ -55,17 +55,17 @@ pub struct Import<'a> {
 }
 
 impl<'a> Import<'a> {
-    /// Returns when the pool's first block starts to arrive.
+    /// Returns when the first block starts to arrive, after a zero for each of `num_skipped`.
     pub async fn begin(
         identity: &'a Identity,
         response: Response,
         deadline: Deadline,
-        first_block: usize,
+        num_skipped: usize,
     ) -> Result<Self> {
         let mut import = Self { identity, response, deadline, unread: Bytes::new() };
         let length = wire::check_preamble(&import.read(PREAMBLE_BYTES).await?)?;
         wire::check_identities(identity.text.as_bytes(), &import.read(length).await?)?;
-        for _ in 0..first_block {
+        for _ in 0..num_skipped {
             ensure!(import.read(1).await? == [0], DAMAGED);
             import.deadline.count_block();
         }
@@ -76,23 +76,27 @@ impl<'a> Import<'a> {
     /// `checksum` is of the request so far.
     pub async fn fill(
         mut self,
-        loan: &Arc<Loan>,
-        blocks: &[BlockId],
+        pinned_blocks: &Arc<PinnedBlocks>,
+        blocks: &[Vec<BlockId>],
         mut checksum: Checksum,
     ) -> Result<Transfer> {
-        let (start, block_bytes) = (Instant::now(), self.identity.block_bytes);
-        for batch in blocks.chunks(self.identity.blocks_per_batch()) {
-            let mut bytes = Vec::with_capacity(batch.len() * block_bytes);
-            for _ in batch {
-                self.append(block_bytes, &mut bytes).await?;
+        let start = Instant::now();
+        let block_bytes = self.identity.block_bytes;
+        let mut total_bytes = 0;
+        for batch in blocks.chunks(self.identity.batch_len()) {
+            let ids = batch.concat();
+            let mut bytes = Vec::with_capacity(ids.len() * block_bytes);
+            for of_same_tokens in batch {
+                self.append(of_same_tokens.len() * block_bytes, &mut bytes).await?;
                 self.deadline.count_block();
             }
             checksum.add(&bytes);
-            loan.write(batch, bytes).await.context("its blocks cannot be stored")?;
+            total_bytes += bytes.len();
+            pinned_blocks.write(ids, bytes).await.context("its blocks cannot be stored")?;
         }
         let is_whole = self.read(CHECKSUM_BYTES).await? == checksum.bytes();
         ensure!(is_whole && !self.has_more().await?, DAMAGED);
-        Ok(Transfer { bytes: blocks.len() * block_bytes, start, end: Instant::now() })
+        Ok(Transfer { bytes: total_bytes, start, end: Instant::now() })
     }
 
     async fn read(&mut self, count: usize) -> Result<Vec<u8>> {

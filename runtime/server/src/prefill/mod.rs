@@ -1,13 +1,13 @@
-//! Prefill on another pod: the front's client of the pool, and the pool's end of a transfer.
+//! Prefill on another pod: a decode worker's client of the pool, and both ends of a transfer.
 
 mod backoff;
+mod client;
 mod export;
 mod identity;
 mod import;
-mod pool;
 mod wire;
 
+pub use self::client::PrefillClient;
 pub use self::export::Exporter;
 pub use self::identity::Identity;
-pub use self::pool::Pool;
-pub use self::wire::{CONTENT_TYPE, Order, ROUTE, WireError};
+pub use self::wire::{CONTENT_TYPE, PrefillRequest, ROUTE, WireError};

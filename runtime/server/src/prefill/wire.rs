@@ -3,15 +3,18 @@
 //! ```text
 //! header    "IFKV", version: u16, length: u16, the sender's identity
 //! request   header, first_block: u32, token ids: u32 each
-//! reply     header, a 0 for each block before first_block, the blocks from it on, checksum: u64
+//! reply     header, an item for each block of the tokens, checksum: u64
 //! ```
 //!
-//! The zeros leave as their blocks are computed, so the front can tell a busy pool from a stuck one.
-//! The checksum, a CRC-64/NVME, is of the request and then the blocks. So it also shows that the
-//! pool has computed the tokens that the front sent.
+//! An item is the KV of its tokens in each cache group that needs them, in the order of the groups.
+//! It is a single 0 if it comes before `first_block`, or if it has left every group's window. Zeros
+//! are sent as their tokens are computed, so a busy prefill worker can be told from a stuck one.
+//!
+//! The checksum, a CRC-64/NVME, is of the request and then the KV. So it also shows that the prefill
+//! worker has computed the tokens that were sent.
 
 use crc_fast::{CrcAlgorithm, Digest};
-use inferrum_engine::{BLOCK_SIZE, TokenId};
+use inferrum_engine::{BLOCK_SIZE, BlockId, TokenId};
 
 use super::Identity;
 
@@ -29,8 +32,10 @@ pub enum WireError {
     Malformed(&'static str),
     #[error("one pod has version {VERSION} of the transfer's format, and the other version {0}")]
     Version(u16),
-    #[error("the KV blocks do not match: the front has {front:?}, and the pool {pool:?}")]
-    Mismatch { front: String, pool: String },
+    #[error(
+        "the KV blocks do not match: the decode worker has {decode:?}, and the pool {prefill:?}"
+    )]
+    Mismatch { decode: String, prefill: String },
 }
 
 pub fn header(identity: &Identity) -> Vec<u8> {
@@ -49,28 +54,36 @@ pub fn check_preamble(preamble: &[u8]) -> Result<usize, WireError> {
     }
 }
 
-pub fn check_identities(front: &[u8], pool: &[u8]) -> Result<(), WireError> {
-    if front == pool {
+pub fn check_identities(decode: &[u8], prefill: &[u8]) -> Result<(), WireError> {
+    if decode == prefill {
         return Ok(());
     }
-    let [front, pool] = [front, pool].map(String::from_utf8_lossy);
+    let [decode, prefill] = [decode, prefill].map(String::from_utf8_lossy);
     let only_in = |one: &str, other: &str| {
         let lines = one.lines().filter(|line| other.lines().all(|known| known != *line));
         Vec::from_iter(lines).join(" ")
     };
-    Err(WireError::Mismatch { front: only_in(&front, &pool), pool: only_in(&pool, &front) })
+    Err(WireError::Mismatch {
+        decode: only_in(&decode, &prefill),
+        prefill: only_in(&prefill, &decode),
+    })
 }
 
-/// What the front asks for.
+/// How many leading items of a transfer's blocks no cache group needs.
+pub fn num_skipped(blocks: &[Vec<BlockId>]) -> usize {
+    blocks.iter().take_while(|item| item.is_empty()).count()
+}
+
+/// What a decode worker asks for.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Order {
-    /// Whole blocks of them.
+pub struct PrefillRequest {
+    /// Their number is a multiple of the block size.
     pub tokens: Vec<TokenId>,
-    /// The front has those before it.
+    /// The decode worker has the blocks before this one.
     pub first_block: usize,
 }
 
-impl Order {
+impl PrefillRequest {
     pub fn encode(&self, identity: &Identity) -> Vec<u8> {
         let words = [self.first_block as u32].into_iter().chain(self.tokens.iter().copied());
         header(identity).into_iter().chain(words.flat_map(u32::to_le_bytes)).collect()
@@ -116,15 +129,15 @@ mod tests {
     use super::*;
 
     fn identity(text: &str) -> Identity {
-        Identity { text: text.to_owned(), block_bytes: 64 }
+        Identity { text: text.to_owned(), block_bytes: 64, num_groups: 1 }
     }
 
     #[test]
     fn version_one_keeps_its_bytes() {
-        let order = Order { tokens: vec![0x0102; 2 * BLOCK_SIZE], first_block: 1 };
+        let request = PrefillRequest { tokens: vec![0x0102; 2 * BLOCK_SIZE], first_block: 1 };
         let bytes = [b"IFKV\x01\0\x03\0a=b\x01\0\0\0", &[2, 1, 0, 0].repeat(32)[..]].concat();
-        assert_eq!(order.encode(&identity("a=b")), bytes);
-        assert_eq!(Order::decode(&bytes, &identity("a=b")), Ok(order));
+        assert_eq!(request.encode(&identity("a=b")), bytes);
+        assert_eq!(PrefillRequest::decode(&bytes, &identity("a=b")), Ok(request));
         // The check value of CRC-64/NVME.
         let mut checksum = Checksum::of_request(b"1234");
         checksum.add(b"56789");
@@ -132,19 +145,23 @@ mod tests {
     }
 
     #[test]
-    fn no_cut_and_no_changed_byte_leaves_the_order_as_it_was() {
-        let (ours, order) =
-            (identity("a=b\nc=d"), Order { tokens: (0..32).collect(), first_block: 1 });
-        let bytes = order.encode(&ours);
+    fn no_cut_and_no_changed_byte_leaves_the_request_as_it_was() {
+        let (ours, request) =
+            (identity("a=b\nc=d"), PrefillRequest { tokens: (0..32).collect(), first_block: 1 });
+        let bytes = request.encode(&ours);
         for index in 0..bytes.len() {
-            assert!(Order::decode(&bytes[..index], &ours).is_err(), "cut at {index}");
+            assert!(PrefillRequest::decode(&bytes[..index], &ours).is_err(), "cut at {index}");
             for bit in 0..8 {
                 let mut changed = bytes.clone();
                 changed[index] ^= 1 << bit;
-                assert_ne!(Order::decode(&changed, &ours).as_ref(), Ok(&order));
+                assert_ne!(PrefillRequest::decode(&changed, &ours).as_ref(), Ok(&request));
             }
         }
-        let mismatch = Order::decode(&bytes, &identity("a=b\nc=e")).unwrap_err().to_string();
-        assert!(mismatch.ends_with(r#"the front has "c=d", and the pool "c=e""#), "{mismatch}");
+        let mismatch =
+            PrefillRequest::decode(&bytes, &identity("a=b\nc=e")).unwrap_err().to_string();
+        assert!(
+            mismatch.ends_with(r#"the decode worker has "c=d", and the pool "c=e""#),
+            "{mismatch}"
+        );
     }
 }

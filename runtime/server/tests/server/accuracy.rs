@@ -1,5 +1,7 @@
 //! Answers against float32 `transformers`. The scripts in testdata/ wrote the references.
 
+use inferrum_engine::BLOCK_SIZE;
+use inferrum_model::Config;
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -68,6 +70,25 @@ fn every_family_answers_as_transformers_does_on_one_rank_and_on_three() {
             let server = Server::start(&testdata(&format!("families/{family}")), &flags);
             compare(&server, &format!("families/{family}/reference.json"));
         }
+    }
+}
+
+#[test]
+fn long_rope_takes_its_short_factors_if_the_context_is_no_longer_than_the_original() {
+    let server = Server::start(&testdata("families/phi4"), &["--max-model-len=512"]);
+    compare(&server, "families/phi4/reference-short.json");
+}
+
+#[test]
+fn a_context_longer_than_the_cache_holds_in_whole_tokens_answers_as_transformers_does() {
+    // The longest prompt has 300 tokens, and each of these caches holds fewer in all its layers.
+    for (family, whole_tokens) in [("mistral", 112), ("gemma3", 192), ("gpt-oss", 208)] {
+        let folder = testdata(&format!("families/{family}"));
+        let layout = Config::load(&folder).unwrap().random_plan().unwrap().cache_layout();
+        let bytes = whole_tokens / BLOCK_SIZE * layout.groups.len() * layout.block_bytes();
+        let cache = format!("--kv-cache-memory-bytes={bytes}");
+        let flags = [&cache, "--max-model-len=320", "--max-num-batched-tokens=32"];
+        compare(&Server::start(&folder, &flags), &format!("families/{family}/reference.json"));
     }
 }
 

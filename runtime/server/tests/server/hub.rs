@@ -89,9 +89,29 @@ fn each_kind_of_failed_download_has_its_reason() {
     says(&mut download("org/blocked"), "DownloadFailed", "13 bytes arrived");
 
     let foreign = copy_of_tiny_model();
-    edit_json(&foreign.path().join("config.json"), json!({"architectures": ["GPT2LMHeadModel"]}));
+    edit_json(&foreign.path().join("config.json"), json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}));
     user.hub.publish(foreign.path());
     says(&mut download("org/tiny"), "UnsupportedModel", "GPT2LMHeadModel is not supported");
+}
+
+#[test]
+fn a_model_that_cannot_run_here_is_refused_before_its_weights_are_fetched() {
+    let user = User::new();
+    let huge = json!({"hidden_size": 1 << 20, "intermediate_size": 1 << 22});
+    let small_cache = ["--kv-cache-memory-bytes=4Ki", "--max-model-len=17"];
+    for (changes, flags, reason, advice) in [
+        (huge, &[][..], "OutOfMemory", "raise it to"),
+        (json!({}), &small_cache, "OutOfMemory", "(--kv-cache-memory-bytes 8192)"),
+        (json!({}), &["--max-model-len=40000"], "InvalidArguments", "the model's is 32768"),
+        (json!({"head_dim": 8}), &[], "UnsupportedModel", "only multiples of 16"),
+    ] {
+        let model = copy_of_tiny_model();
+        edit_json(&model.path().join("config.json"), changes);
+        user.hub.publish(model.path());
+        says(user.inferrum(["serve", "org/tiny"]).arg("--port=0").args(flags), reason, advice);
+        let fetched = user.hub.take_fetched();
+        assert!(fetched.iter().all(|name| name.ends_with("config.json")), "{fetched:?}");
+    }
 }
 
 #[test]

@@ -26,6 +26,7 @@ mod connections;
 mod contract;
 mod cuda;
 mod dummy;
+mod generation_config;
 mod hub;
 mod iterations;
 mod key;

@@ -36,7 +36,7 @@ impl Clone for Grammar {
 }
 
 impl Grammar {
-    /// The tokens that may come next, as [`inferrum_engine::Edits::mask`] wants them. There is at
+    /// The tokens that may come next, as [`inferrum_engine::RowProcessors::mask`] wants them. There is at
     /// least one, and stop tokens are among them only where the reply is complete.
     pub fn mask(&mut self) -> Result<Vec<u32>> {
         let mask = self.matcher.compute_mask_or_eos().map_err(summary)?;

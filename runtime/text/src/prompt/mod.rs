@@ -3,7 +3,6 @@
 pub mod harmony;
 mod template;
 mod templated;
-mod tojson;
 mod typescript;
 
 pub use self::templated::Templated;

@@ -1,50 +1,24 @@
-//! The model's own chat template, rendered as `transformers` renders it.
+//! The model's own chat template, with the variables that `transformers` gives it.
 
-use std::fmt::Write;
-use std::io;
-
-use anyhow::{Result, ensure};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
+use anyhow::Result;
+use minijinja::Error;
 use serde_json::{Map, Value};
 
-use super::tojson::tojson;
-
-const NAME: &str = "chat template";
-
-/// What one rendering may spend, as a template is a program from the model's author. A unit buys
-/// an instruction, or 64 bytes of memory.
-const FUEL: u64 = 5_000_000;
+use crate::jinja::Template;
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    template: Template,
     /// `bos_token` and its like.
     special_tokens: Map<String, Value>,
 }
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self> {
-        ensure!(!source.trim().is_empty(), "it is empty");
-        let mut environment = Environment::new();
-        environment
-            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson);
-        // In Python, `None` is not.
-        environment.add_test("iterable", |value: &minijinja::Value| {
-            !value.is_none() && value.try_iter().is_ok()
-        });
-        environment.add_function("raise_exception", raise_exception);
-        environment.add_function("strftime_now", strftime_now);
-        environment.add_template_owned(NAME, normalize(source))?;
-        Ok(Self { environment, special_tokens })
+        Ok(Self { template: Template::new(source)?, special_tokens })
     }
 
     /// The conversation as text, up to where the assistant's next turn begins.
-    /// Fails with [`ErrorKind::WriteFailure`] as soon as the text has more than `max_bytes`.
+    /// Fails with [`minijinja::ErrorKind::WriteFailure`] if the text has more than `max_bytes`.
     pub fn render(
         &self,
         messages: Vec<Value>,
@@ -56,57 +30,13 @@ impl ChatTemplate {
         context.insert("add_generation_prompt".to_owned(), true.into());
         context.extend(variables);
         context.insert("messages".to_owned(), messages.into());
-        let mut output = Bounded { text: String::new(), max_bytes };
-        self.environment.get_template(NAME)?.render_captured_to(Serde(&context), &mut output)?;
-        Ok(output.text)
-    }
-}
-
-struct Bounded {
-    text: String,
-    max_bytes: usize,
-}
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.text.len() + bytes.len() > self.max_bytes {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-        self.text.push_str(str::from_utf8(bytes).map_err(io::Error::other)?);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Makes line ends `\n`, as Python's Jinja does, and turns the `generation` blocks of
-/// `transformers`, which only mark text for training, into blocks that do nothing.
-fn normalize(source: &str) -> String {
-    let mut source = source.replace("\r\n", "\n");
-    for open in ["{%", "{% ", "{%-", "{%- "] {
-        for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
-            source = source.replace(&format!("{open}{tag}"), &format!("{open}{plain}"));
-        }
-    }
-    source
-}
-
-fn raise_exception(message: String) -> Result<String, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message))
-}
-
-fn strftime_now(format: &str) -> Result<String, Error> {
-    let mut text = String::new();
-    match write!(text, "{}", chrono::Local::now().format(format)) {
-        Ok(()) => Ok(text),
-        Err(_) => raise_exception(format!("{format:?} is no time format")),
+        self.template.render(context, max_bytes)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use minijinja::ErrorKind;
     use serde_json::json;
 
     use inferrum_model::TOKENIZER_CONFIG_FILE;

@@ -5,13 +5,16 @@ use minijinja::Error;
 use serde_json::{Map, Value, json};
 
 use super::template::ChatTemplate;
-use super::tojson::spaced;
+
 use crate::controls::Controls;
 use crate::format::{CallFormat, HERMES_CLOSE, mistral_call_id};
+use crate::jinja::spaced;
 use crate::request::{Call, ChatRequest, Message, Role};
 
 /// What Granite 3.0's template calls a tool. It drops a message of any role that it does not know.
 const GRANITE_TOOL_ROLE: &str = "tool_response";
+/// The first revision of SmolLM3's template takes the tools only under this name.
+const SMOLLM3_TOOLS: &str = "xml_tools";
 
 pub struct Templated {
     template: ChatTemplate,
@@ -21,6 +24,7 @@ pub struct Templated {
     /// Most take an object, and would quote a string twice.
     arguments_are_text: bool,
     renames_tool_role: bool,
+    takes_xml_tools: bool,
 }
 
 impl Templated {
@@ -46,6 +50,7 @@ impl Templated {
             arguments_are_text: shows_calls && !accepts(json!({})) && accepts("{}".into()),
             renames_tool_role: calls == Some(CallFormat::Granite)
                 && source.contains(GRANITE_TOOL_ROLE),
+            takes_xml_tools: source.contains(SMOLLM3_TOOLS),
             template,
         })
     }
@@ -70,7 +75,11 @@ impl Templated {
         let mut variables: Map<_, _> = request.variables.iter().map(variable).collect();
         if let Some(tools) = &request.tools {
             let tools = tools.offered.iter().map(|tool| controls.disarm_json(&tool.definition));
-            variables.insert("tools".to_owned(), tools.collect());
+            let tools: Value = tools.collect();
+            if self.takes_xml_tools {
+                variables.insert(SMOLLM3_TOOLS.to_owned(), tools.clone());
+            }
+            variables.insert("tools".to_owned(), tools);
         }
         self.template.render(messages, variables, max_bytes)
     }

@@ -1,5 +1,6 @@
 //! Turns tokens into characters and marks.
 
+use std::mem;
 use std::sync::Arc;
 
 use inferrum_engine::TokenId;
@@ -55,6 +56,8 @@ pub struct Lexer {
     utf8: Utf8Stream,
     /// The end of the text, while it could be the start of a spelt mark.
     held: String,
+    /// The next token of text loses its leading space, if it has one.
+    pub drops_space: bool,
 }
 
 impl Lexer {
@@ -69,13 +72,24 @@ impl Lexer {
                 None => spelt.push((text, mark)),
             }
         }
-        Self { tokenizer, special, spelt, utf8: Utf8Stream::default(), held: String::new() }
+        Self {
+            tokenizer,
+            special,
+            spelt,
+            utf8: Utf8Stream::default(),
+            held: String::new(),
+            drops_space: false,
+        }
     }
 
     pub fn push(&mut self, token: TokenId, read: &mut impl FnMut(Symbol)) {
         let vocabulary = &self.tokenizer.vocabulary;
         if !vocabulary.is_special(token) {
-            let text = self.utf8.push(vocabulary.bytes(token), false);
+            let mut bytes = vocabulary.bytes(token);
+            if mem::take(&mut self.drops_space) {
+                bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+            }
+            let text = self.utf8.push(bytes, false);
             self.scan(&text, read);
         } else if let Some(&(_, mark)) = self.special.iter().find(|(other, _)| *other == token) {
             self.flush(read);

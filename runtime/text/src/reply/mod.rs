@@ -76,6 +76,13 @@ impl ReplyParser {
         }
     }
 
+    /// For a reply that starts a text of its own, where a completion goes on with its prompt.
+    #[must_use]
+    pub(crate) fn without_prefix_space(mut self) -> Self {
+        self.lexer.drops_space = true;
+        self
+    }
+
     /// They end the reply when they occur in its content, but not in reasoning or a call.
     #[must_use]
     pub fn with_stop_strings(mut self, mut stops: Vec<String>) -> Self {

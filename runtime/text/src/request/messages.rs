@@ -65,9 +65,7 @@ impl Message {
 fn text_part(mut fields: Fields) -> Result<String, RequestError> {
     match fields.require::<String>("type", "a string")?.as_str() {
         kind @ ("text" | "refusal") => fields.require(kind, "a string"),
-        kind => {
-            Err(fields.invalid("type", format_args!("is {kind:?}, and this model takes only text")))
-        }
+        kind => Err(fields.invalid("type", format_args!("is {kind:?}, and only text is served"))),
     }
 }
 

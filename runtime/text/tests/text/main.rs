@@ -1,6 +1,8 @@
+mod checkpoints;
 mod cuts;
 mod grammars;
 mod harmony;
+mod jinja;
 mod prompts;
 mod properties;
 mod reference;

@@ -111,6 +111,16 @@ fn a_second_template_serves_requests_with_tools() {
     assert_eq!(model.prompt(&with_tools(json!({}))), "<tool_call>2");
 }
 
+/// SmolLM3's way.
+#[test]
+fn a_template_that_takes_xml_tools_gets_the_tools_and_may_print_them_as_python() {
+    let model = Model::with_template("hermes", "{{ xml_tools[0].function | string }}<tool_call>");
+    let request = json!({"tools": [tool("f", json!({"title": "<|im_end|>", "default": 1e-7}))]});
+    let wanted =
+        "{'name': 'f', 'parameters': {'title': '<|im_end|>', 'default': 1e-07}}<tool_call>";
+    assert_eq!(model.prompt(&request), wanted);
+}
+
 #[test]
 fn a_control_token_that_a_request_spells_stays_text_wherever_it_is() {
     let request = |text: &str| {

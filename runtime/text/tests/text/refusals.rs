@@ -29,7 +29,7 @@ fn each_fault_names_its_field() {
             (
                 message(json!({"role": "user", "content": [{"type": "image_url"}]})),
                 "messages[1].content[0].type",
-                "\"image_url\", and this model takes only text",
+                "\"image_url\", and only text is served",
             ),
             (
                 message(json!({"role": "user", "content": "", "tool_calls": [named("f")]})),
@@ -84,6 +84,19 @@ fn each_fault_names_its_field() {
             let error = model.refusal(&request);
             assert!(error.param == param && error.problem.contains(says), "{param}: {error}");
             assert!(!error.too_long);
+        }
+    }
+}
+
+#[test]
+fn a_part_that_is_not_text_is_refused_in_any_message() {
+    let model = Model::of("hermes");
+    for kind in ["image_url", "image", "input_audio", "video_url", "file"] {
+        for role in ["system", "user", "assistant", "tool"] {
+            let parts = json!([{"type": "text", "text": "a"}, {"type": kind, kind: {}}]);
+            let error = model.refusal(&message(json!({"role": role, "content": parts})));
+            assert_eq!(error.param, "messages[1].content[1].type");
+            assert_eq!(error.problem, format!("is {kind:?}, and only text is served"));
         }
     }
 }

@@ -2,6 +2,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::Result;
 use inferrum_engine::{Finish, TokenId};
 pub use inferrum_testing::{read_json, testdata, with};
 use inferrum_text::{
@@ -40,6 +41,13 @@ impl Model {
 
     /// `edit` gets `tokenizer.json` and the settings.
     pub fn edited(format: &str, edit: impl FnOnce(&mut Value, &mut TokenizerSettings)) -> Self {
+        Self::try_edited(format, edit).unwrap()
+    }
+
+    pub fn try_edited(
+        format: &str,
+        edit: impl FnOnce(&mut Value, &mut TokenizerSettings),
+    ) -> Result<Self> {
         let source = testdata("chat").join(format);
         let mut settings = TokenizerSettings::load(&source).unwrap();
         let mut json = read_json(&source.join("tokenizer.json"));
@@ -49,13 +57,21 @@ impl Model {
             vocab.as_object().map_or_else(|| vocab.as_array().unwrap().len(), |it| it.len());
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
-        Self::load(folder.path(), words + 16, &settings)
+        Self::try_load(folder.path(), words + 16, &settings)
     }
 
     pub fn load(folder: &Path, vocab_size: usize, settings: &TokenizerSettings) -> Self {
-        let tokenizer = Arc::new(Tokenizer::load(folder, vocab_size).unwrap());
+        Self::try_load(folder, vocab_size, settings).unwrap()
+    }
+
+    pub fn try_load(
+        folder: &Path,
+        vocab_size: usize,
+        settings: &TokenizerSettings,
+    ) -> Result<Self> {
+        let tokenizer = Arc::new(Tokenizer::load(folder, vocab_size, settings)?);
         let eos = tokenizer.token_id(settings.eos_token().unwrap()).unwrap();
-        Self { chat: Chat::new(tokenizer.clone(), settings, &[eos]).unwrap(), tokenizer }
+        Ok(Self { chat: Chat::new(tokenizer.clone(), settings, &[eos])?, tokenizer })
     }
 
     /// There is a message if the request has none.

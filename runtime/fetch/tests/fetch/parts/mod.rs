@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use inferrum_fetch::ErrorKind;
-use inferrum_testing::{Hub, Relay, SHARDS, copy_of_tiny_model, eventually, walk};
+use inferrum_testing::{Hub, Relay, SHARDS, copy_of_tiny_model, eventually, files_in, walk};
 use tempfile::TempDir;
 
 pub use self::seaweed::{Bucket, KEYS};
@@ -139,8 +139,8 @@ pub fn large_model(seed: u8) -> TempDir {
 #[track_caller]
 pub fn assert_same_files(copy: &Path, original: &Path) {
     assert_eq!(walk(copy).len(), walk(original).len(), "{:?}", walk(copy));
-    for path in walk(original) {
-        let copied = fs::read(copy.join(path.file_name().unwrap())).unwrap();
+    for (name, path) in files_in(original) {
+        let copied = fs::read(copy.join(name)).unwrap();
         assert!(copied == fs::read(&path).unwrap(), "{} differs", path.display());
     }
 }

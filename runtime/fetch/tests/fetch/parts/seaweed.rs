@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use inferrum_testing::eventually;
+use inferrum_testing::{eventually, files_in};
 use serde_json::json;
 
 pub const KEYS: [(&str, &str); 2] =
@@ -43,9 +43,8 @@ impl Bucket {
 
     /// `prefix` is URL-encoded, and empty or ends in a slash.
     pub fn upload(&self, folder: &Path, prefix: &str) {
-        for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-            let key = format!("{}/{prefix}{}", self.name, entry.file_name().display());
-            let path = entry.path();
+        for (name, path) in files_in(folder) {
+            let key = format!("{}/{prefix}{name}", self.name);
             let is_stored = || curl(self.port, &key, &["-T", path.to_str().unwrap()]);
             eventually(&format!("SeaweedFS has warmed up and takes {key}"), is_stored);
         }

@@ -20,9 +20,15 @@ const CAUGHT_AT_START: &[Bug] = &[
         "  value = reduce_lanes<WARPS>",
     ),
     ("rope_and_store", "y.at[i] * cosines.at[i] + x", "y.at[i] * cosines.at[i] - x"),
-    ("rope_and_store", "turns - rint(turns)", "turns"),
+    ("rotations", "turns - rint(turns)", "turns"),
+    ("rotations", "threadIdx.x >= pairs", "threadIdx.x + 1 >= pairs"),
+    ("embed", "static_cast<float>(embedding_scale)", "1"),
+    ("add_rms_norm", "static_cast<float>(delta_scale)", "1"),
+    ("add_rms_norm", "add_and_normalize<true>", "add_and_normalize<false>"),
+    ("check of rms_norm", "store(row + column, normed)", "store(row + column, load(row + column))"),
     ("rope_and_store", "kv_slot == NONE || is_spare", "is_spare"),
     ("swiglu", "column >= INTERMEDIATE", "column > INTERMEDIATE"),
+    ("attention", "lists + *table_start", "lists"),
     ("attention", "wait_for_copies<STAGES - 2>()", "wait_for_copies<STAGES - 1>()"),
     ("attention", "__syncthreads();  // Each warp has waited", "//"),
     ("attention", "__syncthreads();  // The partials take", "//"),
@@ -44,11 +50,11 @@ const CAUGHT_AT_START: &[Bug] = &[
     ("sample", "threadIdx.x == 0 && target == NONE", "threadIdx.x == 0"),
     ("sample", "if (row.top_p < 1) {", "if (false) {"),
     ("sample", "share >= row.min_p", "true"),
-    ("sample", "adjustment.times_generated += adjustment.token == unlisted;", ""),
+    ("sample", "entry.times_generated += entry.token == unlisted;", ""),
     ("sample", "last_samples[row.slot] = is_finite", "last_samples[blockIdx.x] = is_finite"),
 ];
 
-/// The start-up check has queries at positions 136 and 200. With this window, the first key of a tile
+/// The start-up check has queries at positions 135 to 139, and 200. With this window, the first key of a tile
 /// is just out of their sight.
 const WINDOW: usize = 72;
 
@@ -56,6 +62,8 @@ const CAUGHT_AT_START_WITH_WINDOW: &[Bug] = &[
     ("attention", "(age) < window_", "(age) <= window_"),
     ("attention", "- tile_key >= item.window", "- tile_key > item.window"),
     ("attention", "position_of(item, item.num_queries - 1)", "position_of(item, 0)"),
+    // The offset of a table that starts after its sequence does is negative.
+    ("attention", "  int block_table;", "  u32 block_table;"),
 ];
 
 /// With the family that has the feature.
@@ -65,7 +73,7 @@ const CAUGHT_AT_START_IN: &[(&str, Bug)] = &[
     ("qwen3-moe", ("experts", "__syncthreads();  // This slice has arrived", "//")),
     ("qwen3-moe", ("experts", "__syncthreads();  // The choices are counted.", "")),
     ("qwen3-moe", ("gate_up_few", "DEPTH % S::SLICE == 0 || depth < DEPTH", "true")),
-    ("qwen3", ("rope_and_store", "(head < HEADS ? 0 : HEAD_DIM)", "0")),
+    ("qwen3", ("rope_and_store", "(is_query ? 0 : HEAD_DIM)", "0")),
     ("gpt-oss", ("experts", "IS_CLAMPED ? 2 * unit", "false ? 2 * unit")),
     (
         "gpt-oss",
@@ -77,6 +85,17 @@ const CAUGHT_AT_START_IN: &[(&str, Bug)] = &[
     ),
     ("gpt-oss", ("experts", "pair.y += bias", "pair.y -= bias")),
     ("gpt-oss", ("attention", "total + sink", "total")),
+    ("gemma3", ("geglu", "0.044715f * x * x * x", "0.04f * x * x * x")),
+    ("gemma3", ("attention", "TILE_SIZE>::at(STAGES)", "TILE_SIZE>::at(STAGES - 1)")),
+    ("phi3", ("rope_and_store", " || lane_start >= HALF_HEAD", "")),
+    ("phi4", ("rope_and_store", "pair : pair + HALF_ROTARY", "pair : pair")),
+    ("phi4", ("rope_and_store", "multiply(y, UNROTATED_SCALE);", "")),
+    (
+        "smollm3",
+        ("rope_and_store", "pair + HALF_ROTARY : pair + HALF_HEAD", "pair + HALF_ROTARY : pair"),
+    ),
+    ("mistral3", ("rope_and_store", "HAS_QUERY_SCALING && is_query", "HAS_QUERY_SCALING")),
+    ("mistral3", ("rope_and_store", "position / QUERY_SCALING_INTERVAL", "position")),
 ];
 
 const CAUGHT_BY_GPU_CHECK: &[Bug] = &[
@@ -91,6 +110,9 @@ const CAUGHT_BY_GPU_CHECK: &[Bug] = &[
     ("attention", "- 1 > position_of(item, 0)", "- 1 > position_of(item, item.num_queries - 1)"),
     ("attention", "fmaxf(new_max, partial.max)", "0"),
     ("last block", "static_cast<u64>(block)", "static_cast<u64>(u16(block))"),
+    // These two need layers that no family has: a QK norm with heads of 96, and pages of two sizes.
+    ("rope_and_store", "is_spare ? 0 : squares", "squares"),
+    ("rope_and_store", "(block) * BLOCK_STRIDE", "(block) * 2 * KV_HEADS * PAGE_SIZE"),
     ("embed", "static_cast<u64>(token)", "static_cast<u16>(token)"),
     ("add_rms_norm", "(HIDDEN + STRIDE - 1) / STRIDE", "1"),
 ];

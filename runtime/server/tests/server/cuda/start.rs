@@ -23,7 +23,13 @@ fn what_cannot_work_is_one_line_that_names_the_cause() {
         ("TOOLKIT_VERSION", "11080", small, None, "libnvrtc.so) is too old"),
         ("DEVICES", "1", small, Some("--attention-dp=2"), "2 ranks need a GPU each"),
         ("CAPABILITY", "75", small, None, "compute capability 7.5, and 8.0"),
-        ("CAPABILITY", "90", tiny, None, "head_dim 16 is not supported on CUDA, only 64 and 128"),
+        (
+            "CAPABILITY",
+            "90",
+            tiny,
+            None,
+            "head_dim 16 is not supported on CUDA, only 64, 96, 128 and 256",
+        ),
         (
             "MEMORY",
             &mib(200),
@@ -182,13 +188,14 @@ fn the_cache_takes_the_rest_of_its_share_of_the_memory() {
 
 #[test]
 #[ignore = "needs the CUDA emulator"]
-fn kernels_are_compiled_once_for_a_shape() {
+fn a_kernel_file_is_compiled_once_for_a_spec() {
     let (emulator, model) = (Emulator::new().traced(), small_model());
     let compiles = || {
         start_or_failure(&mut emulator.serve(model.path())).unwrap();
         emulator.take_calls().iter().filter(|&call| call == "nvrtcCompileProgram").count()
     };
-    assert_eq!([compiles(), compiles()], [1, 0]);
+    assert_eq!([compiles(), compiles()], [6, 0]);
+    // Only the norms read this.
     edit_json(&model.path().join("config.json"), json!({"rms_norm_eps": 1e-5}));
     assert_eq!(compiles(), 1);
 }

@@ -45,7 +45,7 @@ fn each_kernel_of_a_step_is_timed_against_the_ceilings() {
             .join(", ")
             .replace(".0", "")
             .replace('"', ""),
-        "1 embed, 7 add_rms_norm, 3 gemm_qkv, 3 rope_and_store, 3 attention, 3 merge_attention, \
+        "1 embed, 1 rotations, 7 add_rms_norm, 3 gemm_qkv, 3 rope_and_store, 3 attention, 3 merge_attention, \
          3 gemm_attention_out, 2 gemm_router, 2 route, 2 group_by_expert, 2 gate_up_few, \
          2 down_few, 2 combine_experts, 1 gemm_gate_up, 1 swiglu, 1 gemm_down, \
          1 gather_logit_rows, 1 gemm_head, 1 sample"
@@ -67,6 +67,26 @@ fn each_kernel_of_a_step_is_timed_against_the_ceilings() {
     }
     let rate = figure(qkv, "share_of_matrix_rate") * figure(ceilings, "matrix_flops_per_second");
     assert_close(rate * figure(qkv, "seconds"), figure(qkv, "flops"));
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn the_kernels_and_their_costs_follow_each_layer_of_the_plan() {
+    let model = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "gemma3_text", "vocab_size": 64, "hidden_size": 40, "intermediate_size": 24,
+        "num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "sliding_window": 50, "sliding_window_pattern": 3,
+    });
+    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    let (report, passed) = time(&Emulator::new(), model.path(), &["--workloads=decode:1x200"]);
+    assert!(passed, "{report:#}");
+    let timing = &report["timings"][0];
+    let launches = ["rotations", "rms_norm", "geglu", "gemm_gate_up", "gemm_down"]
+        .map(|name| figure(kernel(timing, name), "launches"));
+    assert_eq!(launches, [2.0, 6.0, 3.0, 3.0, 3.0]);
+    // Two layers see their window and one sees every token, with two query heads of 256.
+    assert_eq!(figure(kernel(timing, "attention"), "flops"), f64::from(4 * (2 * 50 + 200) * 512));
 }
 
 #[test]

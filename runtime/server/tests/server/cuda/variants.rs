@@ -13,7 +13,7 @@ use crate::support::{Emulator, small_model, start_or_failure};
 const CACHE_PROBE: &str = r#"
 #include "common.cuh"
 extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS)
-    attention(void*, void*, void*, const short* cache, void*, void*, short* out) {
+    attention(void*, void*, void*, void*, const short* cache, void*, void*, short* out) {
   if (cache && blockIdx.x + threadIdx.x == 0) {
     int changes = 0;
     for (int i = 0; i < 1000; i++) changes += cache[i] != cache[i + 1];
@@ -42,9 +42,9 @@ fn a_replaced_kernel_is_checked_and_timed_on_a_cache_of_random_values() {
         time(&emulator, model.path(), &[&flags[..], &["--nvrtc-option", options]].concat()).0
     };
     let report = run("--ptxas-options=-O0 -DLEAST_CHANGES=950");
-    assert_eq!(report["error"], "1 of 8 checks failed", "{report:#}");
-    assert_eq!(report["checks"][4]["name"], "attention");
-    assert!(report["checks"][4]["failure"].is_string());
+    assert_eq!(report["error"], "1 of 10 checks failed", "{report:#}");
+    assert_eq!(report["checks"][6]["name"], "attention");
+    assert!(report["checks"][6]["failure"].is_string());
     assert!(report["timings"][0]["step_seconds"].is_number());
     assert_eq!(report["variant"]["files"], json!(["attention.cu"]));
 
@@ -86,7 +86,7 @@ fn a_variant_that_cannot_be_used_is_named() {
     let model = small_model();
     let flags = ["--checks=embed", "--workloads=prefill:1,prefill:2", "--nvrtc-option=--wrong"];
     let (report, _) = time(&Emulator::new(), model.path(), &flags);
-    assert_eq!(report["error"], "4 of 4 checks failed; 2 of 2 workloads failed");
+    assert_eq!(report["error"], "5 of 5 checks failed; 2 of 2 workloads failed");
     for part in [&report["checks"][3], &report["timings"][1]] {
         assert!(part["failure"].as_str().unwrap().contains("--wrong"), "{part}");
     }

@@ -1,8 +1,9 @@
-//! A front and its prefill pool, with a network between them that can be made to fail.
+//! A decode worker and its prefill pool, with a network between them that can be made to fail.
 
 mod answers;
 mod faults;
 mod stand_in;
+mod windows;
 
 use std::path::Path;
 
@@ -22,7 +23,7 @@ fn url_flag(relay: &Relay) -> String {
     format!("--prefill-url=http://127.0.0.1:{}", relay.port)
 }
 
-fn front_of(relay: &Relay, model: &Path, flags: &[&str]) -> Server {
+fn decode_worker_of(relay: &Relay, model: &Path, flags: &[&str]) -> Server {
     Server::start(model, &[flags, &[&url_flag(relay)]].concat())
 }
 
@@ -41,9 +42,9 @@ fn choices(server: &Server, request: &Value) -> Value {
 }
 
 /// Successes and fallbacks.
-fn remote_prefills(front: &Server) -> [usize; 2] {
+fn remote_prefills(decode: &Server) -> [usize; 2] {
     ["success", "fallback"]
-        .map(|outcome| front.metric("inferrum_remote_prefills_total", &[outcome]) as usize)
+        .map(|outcome| decode.metric("inferrum_remote_prefills_total", &[outcome]) as usize)
 }
 
 fn computed_tokens(server: &Server) -> usize {

@@ -9,8 +9,8 @@ use super::faults::falls_back;
 use super::*;
 use crate::support::{Wire, small_model, with};
 
-/// A front whose pool is `answer`. That gets each connection, its number, and the real pool's reply.
-fn front_with(
+/// A decode worker whose pool is `answer`. That gets each connection, its number, and the real pool's reply.
+fn decode_worker_with(
     model: &Path,
     flags: &[&str],
     answer: impl Fn(&mut TcpStream, usize, Vec<u8>) + Send + 'static,
@@ -21,24 +21,24 @@ fn front_with(
     let url = format!("http://{}/prefill", pool.address);
     thread::spawn(move || {
         let agent = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).build());
-        for (number, mut front) in listener.incoming().flatten().enumerate() {
-            let head = front.read_through("\r\n\r\n");
+        for (number, mut decode) in listener.incoming().flatten().enumerate() {
+            let head = decode.read_through("\r\n\r\n");
             let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
             let mut request = vec![0; length.unwrap().parse().unwrap()];
-            front.read_exact(&mut request).unwrap();
+            decode.read_exact(&mut request).unwrap();
             let reply = agent.post(&url).send(request).unwrap().into_body().read_to_vec().unwrap();
-            answer(&mut front, number, reply);
+            answer(&mut decode, number, reply);
         }
     });
     [Server::start(model, &[flags, &[&flag]].concat()), pool]
 }
 
-fn send(front: &mut TcpStream, status: &str, body: &[u8]) {
-    _ = front.write_all(&[format!("HTTP/1.1 {status}\r\n\r\n").as_bytes(), body].concat());
+fn send(decode: &mut TcpStream, status: &str, body: &[u8]) {
+    _ = decode.write_all(&[format!("HTTP/1.1 {status}\r\n\r\n").as_bytes(), body].concat());
 }
 
 #[test]
-fn the_front_checks_the_reply_whatever_the_pool_has_accepted() {
+fn the_decode_worker_checks_the_reply_whatever_the_pool_has_accepted() {
     let model = small_model();
     let alone = Server::start(model.path(), &[]);
     type Change = fn(&mut Vec<u8>);
@@ -50,11 +50,11 @@ fn the_front_checks_the_reply_whatever_the_pool_has_accepted() {
         (|reply| reply.push(0), "its reply is damaged"),
     ];
     for (change, words) in changes {
-        let [front, _pool] = front_with(model.path(), &[], move |front, _, mut reply| {
+        let [decode, _pool] = decode_worker_with(model.path(), &[], move |decode, _, mut reply| {
             change(&mut reply);
-            send(front, "200 OK", &reply);
+            send(decode, "200 OK", &reply);
         });
-        falls_back(&front, &alone, words);
+        falls_back(&decode, &alone, words);
     }
 }
 
@@ -67,13 +67,13 @@ fn one_pods_refusal_gets_a_second_try_and_a_redirect_none() {
         ("503 Service Unavailable", [1, 0]),
         ("307 Temporary Redirect\r\nlocation: /prefill", [0, 1]),
     ] {
-        let [front, _pool] =
-            front_with(model.path(), &[], move |front, number, reply| match number {
-                0 => send(front, status, b""),
-                _ => send(front, "200 OK", &reply),
+        let [decode, _pool] =
+            decode_worker_with(model.path(), &[], move |decode, number, reply| match number {
+                0 => send(decode, status, b""),
+                _ => send(decode, "200 OK", &reply),
             });
-        choices(&front, &long(0));
-        assert_eq!(remote_prefills(&front), counts, "{status}");
+        choices(&decode, &long(0));
+        assert_eq!(remote_prefills(&decode), counts, "{status}");
     }
 }
 
@@ -83,14 +83,15 @@ fn the_timeout_is_for_each_256_tokens_and_not_for_the_whole_or_for_a_byte() {
     // 1,024 tokens a second for longer than the timeout, and then 32 a second.
     for (tokens, timeout, pieces, counts) in [(6000, 5, 24, [1, 0]), (403, 2, 50, [0, 1])] {
         let timeout = format!("--remote-prefill-timeout={timeout}");
-        let [front, _pool] = front_with(model.path(), &[&timeout], move |front, _, reply| {
-            send(front, "200 OK", b"");
-            for piece in reply.chunks(reply.len().div_ceil(pieces)) {
-                thread::sleep(Duration::from_millis(250));
-                _ = front.write_all(piece);
-            }
-        });
-        choices(&front, &with(&long(0), json!({"prompt": vec![1; tokens]})));
-        assert_eq!(remote_prefills(&front), counts);
+        let [decode, _pool] =
+            decode_worker_with(model.path(), &[&timeout], move |decode, _, reply| {
+                send(decode, "200 OK", b"");
+                for piece in reply.chunks(reply.len().div_ceil(pieces)) {
+                    thread::sleep(Duration::from_millis(250));
+                    _ = decode.write_all(piece);
+                }
+            });
+        choices(&decode, &with(&long(0), json!({"prompt": vec![1; tokens]})));
+        assert_eq!(remote_prefills(&decode), counts);
     }
 }

@@ -36,27 +36,13 @@ pub fn small_model_in(dtype: Dtype) -> TempDir {
 /// Replaces a copy of the tiny model's weights with random ones for its config.json. `change` gets
 /// each tensor's name and values, and the hidden size.
 pub fn write_weights(folder: &Path, dtype: Dtype, change: impl Fn(&str, &mut [f32], usize)) {
-    let config = Config::load(folder).unwrap();
-    let Config { vocab_size: vocab, hidden_size: hidden, intermediate_size: inner, .. } = config;
-    let mut shapes = vec![
-        ("model.embed_tokens".to_owned(), vec![vocab, hidden]),
-        ("model.norm".to_owned(), vec![hidden]),
-        ("lm_head".to_owned(), vec![vocab, hidden]),
-    ];
-    for layer in 0..config.layers.len() {
-        let parts = [
-            ("input_layernorm", vec![hidden]),
-            ("self_attn.q_proj", vec![config.q_width(), hidden]),
-            ("self_attn.k_proj", vec![config.kv_width(), hidden]),
-            ("self_attn.v_proj", vec![config.kv_width(), hidden]),
-            ("self_attn.o_proj", vec![hidden, config.q_width()]),
-            ("post_attention_layernorm", vec![hidden]),
-            ("mlp.gate_proj", vec![inner, hidden]),
-            ("mlp.up_proj", vec![inner, hidden]),
-            ("mlp.down_proj", vec![hidden, inner]),
-        ];
-        shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
-    }
+    let plan = Config::load(folder).unwrap().random_plan().unwrap();
+    let hidden = plan.hidden_size;
+    let shapes = Vec::from_iter(plan.tensors().map(|tensor| {
+        let module = tensor.name.strip_suffix(".weight").unwrap().to_owned();
+        let is_vector = module.ends_with("norm");
+        (module, if is_vector { vec![tensor.columns] } else { vec![tensor.rows, tensor.columns] })
+    }));
     let bytes = |(name, shape): &(String, Vec<usize>)| -> Vec<u8> {
         let tensor = Tensor::random(name, shape);
         let mut values = tensor.read_f32(0, tensor.rows).unwrap();

@@ -1,0 +1,120 @@
+//! The decoder's operations as this back end holds them, and how they are built from a plan.
+
+use anyhow::{Result, ensure};
+use inferrum_engine::Limits;
+use inferrum_model::{
+    Attention, AttentionSpec, Backend, LayerPages, Linear, LoadError, Loader, ModelPlan, Moe, Norm,
+    Rank, Rows, Vector,
+};
+
+use crate::matrix::Matrix;
+use crate::memory::{Arena, Buffer, Pages};
+use crate::moe::{LoadedExpert, LoadedMoe};
+use crate::pool::Pool;
+use crate::simd::LANES;
+
+pub(crate) struct Cpu;
+
+impl Backend for Cpu {
+    type Buffer = Buffer;
+    type Vector = Vec<f32>;
+    type Linear = Matrix;
+    type Norm = LoadedNorm;
+    type Attention = LoadedAttention;
+    type Moe = LoadedMoe;
+}
+
+pub(crate) struct LoadedNorm {
+    pub epsilon: f32,
+    pub weight: Vec<f32>,
+}
+
+pub(crate) struct LoadedAttention {
+    pub spec: AttentionSpec,
+    pub pages: LayerPages,
+    /// Each of these is empty if the layer has none.
+    pub qkv_bias: Vec<f32>,
+    pub qk_norm_weights: Vec<f32>,
+    pub sinks: Vec<f32>,
+}
+
+/// Names what the kernels cannot run.
+pub fn check_supported(plan: &ModelPlan) -> Result<()> {
+    for AttentionSpec { heads, .. } in plan.attention_specs() {
+        ensure!(
+            heads.dim.is_multiple_of(LANES),
+            LoadError::Shape(format!(
+                "head_dim {} is not supported on the CPU, only multiples of {LANES}",
+                heads.dim
+            ))
+        );
+    }
+    Ok(())
+}
+
+pub(crate) struct CpuLoader<'a> {
+    pub pool: &'a mut Pool,
+    /// Holds the matrices.
+    pub arena: Arena,
+    pub limits: Limits,
+    pub rank: Rank,
+}
+
+impl Loader<Cpu> for CpuLoader<'_> {
+    fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
+        Ok(values)
+    }
+
+    fn linear(&mut self, linear: &Linear) -> Result<Matrix> {
+        Matrix::load(self.pool, &mut self.arena, linear)
+    }
+
+    fn norm(&mut self, norm: &Norm) -> Result<LoadedNorm> {
+        Ok(LoadedNorm { epsilon: norm.spec.epsilon, weight: norm.weight.read()? })
+    }
+
+    fn attention(&mut self, attention: &Attention, pages: LayerPages) -> Result<LoadedAttention> {
+        Ok(LoadedAttention {
+            spec: attention.spec(),
+            pages,
+            qkv_bias: read_or_empty(attention.qkv_bias.as_ref())?,
+            qk_norm_weights: read_or_empty(attention.qk_norm.as_ref().map(|norm| &norm.weights))?,
+            sinks: read_or_empty(attention.sinks.as_ref())?,
+        })
+    }
+
+    fn moe(&mut self, moe: &Moe) -> Result<LoadedMoe> {
+        let mut experts = Vec::new();
+        for expert in moe.experts_on(self.rank) {
+            experts.push(LoadedExpert {
+                gate_up: self.linear(&expert.gate_up)?,
+                gate_up_bias: read_or_empty(expert.gate_up_bias.as_ref())?,
+                down: self.linear(&expert.down)?,
+                down_bias: read_or_empty(expert.down_bias.as_ref())?,
+            });
+        }
+        Ok(LoadedMoe {
+            spec: moe.spec,
+            router_bias: read_or_empty(moe.router_bias.as_ref())?,
+            own: self.rank.experts(moe.spec.num_experts),
+            experts,
+        })
+    }
+
+    fn buffer(&mut self, rows: Rows, width: usize) -> Result<Buffer> {
+        let capacity = match rows {
+            Rows::Tokens => self.limits.max_num_batched_tokens,
+            Rows::Logits => self.limits.max_num_seqs,
+            Rows::AllRanks => self.limits.max_num_batched_tokens * self.rank.count,
+        };
+        Ok(Buffer { rows, width, data: Pages::new(capacity * width)? })
+    }
+
+    fn f32_buffer(&mut self, rows: Rows, width: usize) -> Result<Buffer> {
+        self.buffer(rows, width)
+    }
+}
+
+fn read_or_empty(vector: Option<&Vector>) -> Result<Vec<f32>> {
+    vector.map_or(Ok(Vec::new()), Vector::read)
+}

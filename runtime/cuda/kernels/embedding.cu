@@ -1,0 +1,48 @@
+// The start and the end of a forward pass: each token's embedding and rotations, and the rows that
+// go on to the head. Block x works on row x, and padding rows are computed like any other.
+
+#include "common.cuh"
+
+DEVICE void copy_hidden(bf16* to, const bf16* from, float scale) {
+#pragma unroll
+  for (int first = 0; first < HIDDEN; first += ROW_THREADS * VECTOR) {
+    const int column = first + threadIdx.x * VECTOR;
+    if (column < HIDDEN) {
+      Vector vector = load(from + column);
+      multiply(vector, scale);
+      store(to + column, vector);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
+    embed(const TokenRow* __restrict__ rows, const u32* __restrict__ last_samples,
+          const bf16* __restrict__ table, double embedding_scale, bf16* __restrict__ out) {
+  const TokenRow row = rows[blockIdx.x];
+  const u32 token = row.sample_slot == NONE ? row.token : last_samples[row.sample_slot];
+  copy_hidden(out + start_of_row(HIDDEN), table + static_cast<u64>(token) * HIDDEN,
+              static_cast<float>(embedding_scale));
+}
+
+// RoPE's cosines for the row's position, and then its sines. All layers with these frequencies
+// share them. A thread has one of the `pairs` frequencies.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
+    rotations(const TokenRow* __restrict__ rows, const float* __restrict__ frequencies, u64 pairs,
+              float* __restrict__ out) {
+  if (threadIdx.x >= pairs) {
+    return;
+  }
+  // The angle is rounded to f32, as in transformers. Whole turns come off in f64, losing nothing.
+  constexpr double TURNS_PER_RADIAN = 0.15915494309189533577;
+  const float angle = static_cast<float>(rows[blockIdx.x].position) * frequencies[threadIdx.x];
+  const double turns = angle * TURNS_PER_RADIAN;
+  float* cosine = out + blockIdx.x * 2 * pairs + threadIdx.x;
+  sincospif(2 * static_cast<float>(turns - rint(turns)), cosine + pairs, cosine);
+}
+
+extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
+    gather_logit_rows(const LogitRow* __restrict__ rows, const bf16* __restrict__ hidden,
+                      bf16* __restrict__ out) {
+  copy_hidden(out + start_of_row(HIDDEN), hidden + static_cast<u64>(rows[blockIdx.x].row) * HIDDEN,
+              1);
+}

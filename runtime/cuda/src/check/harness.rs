@@ -1,0 +1,198 @@
+//! What the checks of single kernels share: inputs, the way to the device and back, and comparing.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use half::bf16;
+use inferrum_engine::{BLOCK_SIZE, BlockId, BlockTable, Input, Sampling, Step};
+use inferrum_model::{AttentionSpec, LayerPages, Loader, Rank, Rows, Tensor};
+
+use crate::capacity::Capacity;
+use crate::driver::{Pinned, Stream};
+use crate::kernels::CudaKernels;
+use crate::loader::CudaLoader;
+use crate::operations::{Buffer, Vector};
+use crate::packet::Encoder;
+use crate::program::Program;
+use crate::specs::{CacheShape, Specs};
+
+pub(super) const SLOTS: usize = 32;
+/// Enough to split every context that can be split.
+pub(super) const LARGEST_WAVE: usize = 48;
+/// The steps have this many padding rows. Their inputs are NaN.
+pub(super) const PADDING: usize = 3;
+const PIECE_BYTES: usize = 1 << 20;
+/// The checks use the last, so that it shows if a region is not found.
+const REGIONS: usize = 2;
+
+/// Twice the error of rounding to bf16.
+const RELATIVE_ERROR: f64 = 1.0 / 128.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Depth {
+    Quick,
+    Thorough,
+}
+
+pub(super) struct Harness {
+    pub kernels: CudaKernels,
+    pub loader: CudaLoader,
+    /// The model's, but with a small cache that has two groups for each attention spec.
+    pub specs: Specs,
+    pub rank: Rank,
+    pub depth: Depth,
+    /// A prime, so that stepping through the blocks by any stride meets them all.
+    pub blocks: usize,
+    staging: Pinned,
+}
+
+impl Harness {
+    pub fn new(
+        stream: &Arc<Stream>,
+        program: &Arc<Program>,
+        rank: Rank,
+        depth: Depth,
+    ) -> Result<Self> {
+        let groups = program.specs.attention.iter().flat_map(|spec| [spec.cache().group; 2]);
+        let cache = CacheShape {
+            groups: groups.collect(),
+            regions: REGIONS,
+            page_bytes: program.specs.cache.page_bytes,
+        };
+        let specs = Specs { cache, ..program.specs.clone() };
+        let (tokens, blocks) = if depth == Depth::Quick { (32, 29) } else { (120, 131) };
+        let capacity = Capacity { tokens, sequences: SLOTS, length: 2048, rank };
+        let encoder = Encoder::new(&specs, capacity, program.tuning, |_| Ok(LARGEST_WAVE))?;
+        let staging = Pinned::new(stream.gpu(), encoder.max_bytes())?;
+        let mut kernels = CudaKernels::new(stream, Arc::clone(program), encoder)?;
+        kernels.allocate_cache(&specs.cache, blocks)?;
+        let loader = CudaLoader::new(stream, capacity, PIECE_BYTES)?;
+        Ok(Self { kernels, loader, specs, rank, depth, blocks, staging })
+    }
+
+    /// The last place in the cache that a layer of this spec could have.
+    pub fn pages_of(&self, spec: &AttentionSpec) -> Result<LayerPages> {
+        let CacheShape { groups, page_bytes, .. } = &self.specs.cache;
+        let group = groups.iter().rposition(|&group| group == spec.cache().group);
+        Ok(LayerPages {
+            group: group.context("a layer has no cache group")?,
+            region: REGIONS - 1,
+            stride: *page_bytes,
+            offset: page_bytes - spec.cache().page_bytes,
+        })
+    }
+
+    /// A span for each (cached tokens, rows), in blocks that are scattered over the cache. The
+    /// cache groups have different blocks, so that a kernel which takes another's tables fails.
+    pub fn step_of(&self, sequences: &[(usize, usize)]) -> Step {
+        let mut step = Step::default();
+        let mut taken = 0;
+        for &(cached, rows) in sequences {
+            let indices = taken..taken + (cached + rows).div_ceil(BLOCK_SIZE);
+            taken = indices.end;
+            let table = |(shift, &group): (usize, _)| {
+                let block = |index| (((index + 1) * 37 + shift) % self.blocks) as BlockId;
+                BlockTable::new(group, indices.clone().map(block).collect())
+            };
+            let tables: Vec<_> = self.specs.cache.groups.iter().enumerate().map(table).collect();
+            step.push_span(vec![Input::Token(0); rows], cached, &tables);
+        }
+        step.group_tokens = vec![step.num_tokens(); self.rank.count];
+        step
+    }
+
+    /// Values near 1 on the device and here, if `is_wanted`.
+    pub fn vector(
+        &mut self,
+        is_wanted: bool,
+        name: &str,
+        len: usize,
+    ) -> Result<(Option<Vector>, Vec<f64>)> {
+        if !is_wanted {
+            return Ok((None, Vec::new()));
+        }
+        let tensor = Tensor::random(name, &[len]);
+        Ok((Some(self.loader.vector(tensor.read_f32(0, 1)?)?), values_of(&tensor)?))
+    }
+
+    pub fn set_step(&mut self, step: &Step) -> Result<()> {
+        self.kernels.set_step(step, step.num_tokens() + PADDING, &mut self.staging)
+    }
+
+    /// Plans attention as on a GPU that runs this many items at once.
+    pub fn set_wave(&mut self, wave: usize) -> Result<()> {
+        let capacity = self.kernels.encoder.capacity();
+        let tuning = self.kernels.program.tuning;
+        self.kernels.encoder = Encoder::new(&self.specs, capacity, tuning, |_| Ok(wave))?;
+        Ok(())
+    }
+
+    /// A buffer that starts with `values`. The rest of it is NaN.
+    pub fn buffer(&mut self, rows: Rows, width: usize, values: &[f64]) -> Result<Buffer> {
+        let buffer = self.loader.buffer(rows, width)?;
+        if !values.is_empty() {
+            self.kernels.stream.write(&narrow(values), &buffer.memory)?;
+        }
+        Ok(buffer)
+    }
+
+    /// Compares the start of a buffer. `absolute` is for errors that do not shrink with the result.
+    pub fn expect(&self, buffer: &Buffer, wanted: &[f64], absolute: f64) -> Result<()> {
+        let stream = &self.kernels.stream;
+        let memory = &buffer.memory;
+        let got: Vec<f64> = if buffer.is_f32 {
+            stream.read::<f32>(memory, 0..wanted.len())?.into_iter().map(f64::from).collect()
+        } else {
+            stream.read::<bf16>(memory, 0..wanted.len())?.into_iter().map(f64::from).collect()
+        };
+        compare(&got, wanted, buffer.width, absolute)
+    }
+}
+
+/// Runs a check for each of the model's specs, and names the one that fails.
+pub(super) fn for_each_spec<S: Debug>(
+    specs: Vec<S>,
+    mut check: impl FnMut(&S) -> Result<()>,
+) -> Result<()> {
+    specs.iter().try_for_each(|spec| check(spec).with_context(|| format!("for {spec:?}")))
+}
+
+/// A NaN is wanted where nothing may have been written.
+pub(super) fn compare(got: &[f64], wanted: &[f64], width: usize, absolute: f64) -> Result<()> {
+    ensure!(got.len() == wanted.len() && !got.is_empty(), "there is nothing to compare");
+    let is_close = |(got, wanted): (&f64, &f64)| {
+        (got - wanted).abs() <= absolute + RELATIVE_ERROR * wanted.abs()
+            || (got.is_nan() && wanted.is_nan())
+    };
+    if let Some(index) = got.iter().zip(wanted).position(|pair| !is_close(pair)) {
+        let (row, column) = (index / width, index % width);
+        bail!("row {row}, column {column} is {:.5}, not {:.5}", got[index], wanted[index]);
+    }
+    Ok(())
+}
+
+/// Values within `spread` of zero, which bf16 holds exactly.
+pub(super) fn noise(seed: u64, count: usize, spread: f32) -> Vec<f64> {
+    let source = Sampling { seed, ..Sampling::GREEDY };
+    let value = |index| (source.draw(index) * 2.0 - 1.0) * spread;
+    (0..count as u32).map(|index| bf16::from_f32(value(index)).into()).collect()
+}
+
+pub(super) fn narrow(values: &[f64]) -> Vec<bf16> {
+    values.iter().map(|&value| bf16::from_f32(value as f32)).collect()
+}
+
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+pub(super) fn values_of(tensor: &Tensor) -> Result<Vec<f64>> {
+    Ok(tensor.read_f32(0, tensor.rows)?.into_iter().map(f64::from).collect())
+}
+
+/// The RMS norm.
+pub(super) fn normalize(row: &[f64], weights: &[f64], epsilon: f32) -> Vec<f64> {
+    let rms = (dot(row, row) / row.len() as f64 + f64::from(epsilon)).sqrt();
+    row.iter().zip(weights).map(|(value, weight)| value / rms * weight).collect()
+}

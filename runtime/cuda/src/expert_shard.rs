@@ -1,0 +1,69 @@
+//! One rank's part of an MoE layer, and the most work that a step can give it.
+//!
+//! A *place* is a row of the grouped GEMMs: one token, for one of this rank's experts.
+
+use inferrum_model::{MoeSpec, Rank};
+
+use crate::abi::MoeBatch;
+use crate::tuning::Tuning;
+
+/// What one block of a grouped GEMM computes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct TileShape {
+    pub rows: usize,
+    pub columns: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ExpertShard {
+    pub spec: MoeSpec,
+    pub rank: Rank,
+    pub tuning: Tuning,
+}
+
+impl ExpertShard {
+    fn own_experts(&self) -> usize {
+        self.rank.experts(self.spec.num_experts).len()
+    }
+
+    /// The pairs of a row and one of its experts, over the buckets of all ranks.
+    pub fn choices(&self, bucket: usize) -> usize {
+        self.rank.count * bucket * self.spec.top_k
+    }
+
+    /// Large tiles are used once an expert's usual rows fill half of one.
+    pub fn has_many_rows(&self, bucket: usize) -> bool {
+        self.choices(bucket) / self.spec.num_experts > self.tuning.many_rows / 2
+    }
+
+    pub fn tile_shape(&self, bucket: usize) -> TileShape {
+        let Tuning { few_rows, few_rows_columns, many_rows, many_rows_columns, .. } = self.tuning;
+        if self.has_many_rows(bucket) {
+            TileShape { rows: many_rows, columns: many_rows_columns }
+        } else {
+            TileShape { rows: few_rows, columns: few_rows_columns }
+        }
+    }
+
+    pub fn max_places(&self, bucket: usize) -> usize {
+        self.rank.count * bucket * self.spec.top_k.min(self.own_experts())
+    }
+
+    pub fn max_tiles(&self, bucket: usize, tile_rows: usize) -> usize {
+        let places = self.max_places(bucket);
+        places / tile_rows + places.min(self.own_experts())
+    }
+
+    /// `tokens` has an entry for each rank.
+    pub fn batch(&self, bucket: usize, tokens: &[usize]) -> MoeBatch {
+        MoeBatch {
+            ranks: self.rank.count as u32,
+            bucket: bucket as u32,
+            first_expert: self.rank.experts(self.spec.num_experts).start as u32,
+            own_experts: self.own_experts() as u32,
+            tile_rows: self.tile_shape(bucket).rows as u32,
+            tokens: std::array::from_fn(|rank| tokens.get(rank).map_or(0, |&count| count as u32)),
+            padding: [0; 3],
+        }
+    }
+}

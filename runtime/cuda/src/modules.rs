@@ -1,0 +1,175 @@
+//! A module is one file of kernels/, compiled with the macros that specialise it for a spec.
+//!
+//! Each file gets only the macros that it reads. So specs that differ in nothing else share a
+//! module, within a model and in the cache of compiled kernels.
+
+use std::f32::consts::LOG2_E;
+
+use inferrum_engine::{BLOCK_SIZE, MAX_TOP_LOGPROBS};
+use inferrum_model::{Activation, AttentionSpec, Heads, MlpSpec, MoeSpec, NormSpec, QueryScaling};
+
+use crate::abi::{
+    CHOICE_BYTES, LogitRow, MAX_RANKS, Merge, MoeBatch, NO_WINDOW, Sampled, TILE_BYTES, TokenEntry,
+    TokenRow, WorkItem,
+};
+use crate::geometry::{GROUPING, ROW, SAMPLE, padded, partial_bytes, rope_lanes_per_head};
+use crate::specs::Specs;
+use crate::tuning::Tuning;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct ModuleSource {
+    pub file: &'static str,
+    /// As NVRTC's options.
+    pub macros: Vec<String>,
+}
+
+impl ModuleSource {
+    /// With the macros of common.cuh. Those that end in `_BYTES` let a kernel assert that its
+    /// struct has the size of the host's.
+    fn new(file: &'static str) -> Self {
+        Self { file, macros: Vec::new() }
+            .integer("ROW_THREADS", ROW.threads)
+            .integer("TOKEN_ROW_BYTES", size_of::<TokenRow>())
+            .integer("LOGIT_ROW_BYTES", size_of::<LogitRow>())
+    }
+
+    fn integer(mut self, name: &str, value: impl Into<usize>) -> Self {
+        self.macros.push(format!("-D{name}={}", value.into()));
+        self
+    }
+
+    fn float(mut self, name: &str, value: f32) -> Self {
+        self.macros.push(format!("-D{name}={value:e}f"));
+        self
+    }
+
+    /// Adds the macros of kv_cache.cuh.
+    fn kv_cache(self, heads: Heads, page_bytes: usize) -> Self {
+        self.integer("HEADS", heads.query)
+            .integer("KV_HEADS", heads.kv)
+            .integer("HEAD_DIM", heads.dim)
+            .integer("BLOCK_SIZE", BLOCK_SIZE)
+            .integer("BLOCK_STRIDE", page_bytes / size_of::<u16>())
+    }
+
+    /// Adds the macros of moe.cuh.
+    fn moe(self) -> Self {
+        self.integer("MAX_RANKS", MAX_RANKS)
+            .integer("MOE_BATCH_BYTES", size_of::<MoeBatch>())
+            .integer("CHOICE_BYTES", CHOICE_BYTES)
+            .integer("TILE_BYTES", TILE_BYTES)
+    }
+}
+
+/// Each module that a model needs, once.
+pub(crate) fn all(specs: &Specs, tuning: &Tuning) -> Vec<ModuleSource> {
+    let page_bytes = specs.cache.page_bytes;
+    let mut needed = vec![embedding(specs.hidden_size), sampling(specs.vocab_size)];
+    needed.extend(specs.norms.iter().map(norm));
+    needed.extend(specs.mlps.iter().map(activation));
+    for spec in &specs.attention {
+        needed.extend([rope(spec, page_bytes), attention(spec, page_bytes, tuning)]);
+    }
+    for spec in &specs.moes {
+        needed.extend([routing(spec), experts(spec, tuning)]);
+    }
+    let mut distinct = Vec::new();
+    for module in needed {
+        if !distinct.contains(&module) {
+            distinct.push(module);
+        }
+    }
+    distinct
+}
+
+pub(crate) fn embedding(hidden_size: usize) -> ModuleSource {
+    ModuleSource::new("embedding.cu").integer("HIDDEN", hidden_size)
+}
+
+pub(crate) fn norm(spec: &NormSpec) -> ModuleSource {
+    ModuleSource::new("norm.cu").integer("HIDDEN", spec.width).float("NORM_EPSILON", spec.epsilon)
+}
+
+pub(crate) fn activation(spec: &MlpSpec) -> ModuleSource {
+    ModuleSource::new("activation.cu").integer("INTERMEDIATE", spec.intermediate_size)
+}
+
+pub(crate) fn rope(spec: &AttentionSpec, page_bytes: usize) -> ModuleSource {
+    let scaling = spec.query_scaling.unwrap_or(QueryScaling { beta: 0.0, interval: 1 });
+    ModuleSource::new("rope.cu")
+        .kv_cache(spec.heads, page_bytes)
+        .integer("LANES_PER_HEAD", rope_lanes_per_head(spec.heads))
+        .integer("HAS_QKV_BIAS", spec.has_qkv_bias)
+        .integer("HAS_QK_NORM", spec.qk_norm_epsilon.is_some())
+        .float("QK_NORM_EPSILON", spec.qk_norm_epsilon.unwrap_or(0.0))
+        .integer("ROTARY_DIM", spec.rotary_dim)
+        .float("UNROTATED_SCALE", spec.unrotated_scale)
+        .integer("HAS_QUERY_SCALING", spec.query_scaling.is_some())
+        .float("QUERY_SCALING_BETA", scaling.beta)
+        .integer("QUERY_SCALING_INTERVAL", scaling.interval)
+}
+
+pub(crate) fn attention(spec: &AttentionSpec, page_bytes: usize, tuning: &Tuning) -> ModuleSource {
+    let tuning = tuning.attention(spec.heads.dim);
+    ModuleSource::new("attention.cu")
+        .kv_cache(spec.heads, page_bytes)
+        // The softmax works in base 2.
+        .float("SCORE_SCALE", LOG2_E * spec.score_scale)
+        .integer("HAS_SINKS", spec.has_sinks)
+        .integer("HAS_WINDOW", spec.window.is_some())
+        .integer("NO_WINDOW", NO_WINDOW)
+        .integer("ATTENTION_THREADS", tuning.geometry.threads)
+        .integer("ATTENTION_SHARED_BYTES", tuning.geometry.shared_bytes)
+        .integer("ATTENTION_BLOCKS_PER_SM", tuning.blocks_per_sm)
+        .integer("STAGES", tuning.stages)
+        .integer("TILE_KEYS", tuning.tile_keys)
+        .integer("TILE_QUERIES", tuning.tile_queries)
+        .integer("QUERIES_IN_SHARED_MEMORY", tuning.queries_in_shared_memory)
+        .integer("WORK_ITEM_BYTES", size_of::<WorkItem>())
+        .integer("MERGE_BYTES", size_of::<Merge>())
+        .integer("PARTIAL_BYTES", partial_bytes(spec.heads.dim))
+}
+
+pub(crate) fn routing(spec: &MoeSpec) -> ModuleSource {
+    ModuleSource::new("routing.cu")
+        .moe()
+        .integer("HIDDEN", spec.hidden_size)
+        .integer("EXPERTS", spec.num_experts)
+        .integer("EXPERTS_STRIDE", padded(spec.num_experts))
+        .integer("EXPERTS_PER_TOKEN", spec.top_k)
+        .integer("RENORMALIZE", spec.renormalize)
+        .integer("GROUPING_THREADS", GROUPING.threads)
+}
+
+pub(crate) fn experts(spec: &MoeSpec, tuning: &Tuning) -> ModuleSource {
+    let (is_clamped, alpha, limit) = match spec.expert.activation {
+        Activation::ClampedSwiglu { alpha, limit } => (true, alpha, limit),
+        Activation::Swiglu => (false, 1.0, f32::MAX),
+        Activation::Geglu => unreachable!("`Specs::of` refuses experts with GELU"),
+    };
+    ModuleSource::new("experts.cu")
+        .moe()
+        .integer("HIDDEN", spec.hidden_size)
+        .integer("EXPERT_WIDTH", spec.expert.intermediate_size)
+        .integer("HAS_EXPERT_BIASES", spec.has_biases)
+        .integer("IS_CLAMPED", is_clamped)
+        .float("SWIGLU_ALPHA", alpha)
+        .float("SWIGLU_LIMIT", limit)
+        .integer("EXPERT_THREADS", tuning.expert_threads)
+        .integer("EXPERT_SHARED_BYTES", tuning.expert_shared_bytes)
+        .integer("FEW_ROWS", tuning.few_rows)
+        .integer("FEW_ROWS_COLUMNS", tuning.few_rows_columns)
+        .integer("MANY_ROWS", tuning.many_rows)
+        .integer("MANY_ROWS_COLUMNS", tuning.many_rows_columns)
+}
+
+pub(crate) fn sampling(vocab_size: usize) -> ModuleSource {
+    ModuleSource::new("sampling.cu")
+        .integer("VOCAB", vocab_size)
+        .integer("VOCAB_STRIDE", padded(vocab_size))
+        .integer("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS)
+        .integer("SAMPLE_THREADS", SAMPLE.threads)
+        .integer("SAMPLE_SHARED_BYTES", SAMPLE.shared_bytes)
+        .integer("TOKEN_ENTRY_BYTES", size_of::<TokenEntry>())
+        .integer("SAMPLED_BYTES", size_of::<Sampled>())
+}

@@ -1,0 +1,153 @@
+//! Reference counts of KV blocks, and the order in which cached blocks are evicted.
+//!
+//! A block is used (it has references), evictable (it has none, but is in the prefix cache) or
+//! free. An evictable block is taken only when no free one is left.
+
+use std::collections::BTreeMap;
+
+use super::prefix_tree::Entry;
+use crate::BlockId;
+
+/// Blocks of low priority are evicted first. Within a priority, the least recently used are.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Priority {
+    #[default]
+    Low,
+    High,
+}
+
+#[derive(Default)]
+struct Block {
+    references: u32,
+    /// Where the prefix cache lists it.
+    entry: Option<Entry>,
+    priority: Priority,
+    /// The pool's clock when it last became evictable.
+    released_at: u64,
+}
+
+impl Block {
+    fn eviction_order(&self) -> (Priority, u64) {
+        (self.priority, self.released_at)
+    }
+}
+
+pub(super) struct BlockPool {
+    capacity: usize,
+    /// Grows only when `free` runs out, so that a device touches no more memory than it needs.
+    blocks: Vec<Block>,
+    free: Vec<BlockId>,
+    evictable: BTreeMap<(Priority, u64), BlockId>,
+    clock: u64,
+}
+
+impl BlockPool {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            blocks: Vec::new(),
+            free: Vec::new(),
+            evictable: BTreeMap::new(),
+            clock: 0,
+        }
+    }
+
+    pub fn num_used(&self) -> usize {
+        self.blocks.len() - self.free.len() - self.evictable.len()
+    }
+
+    pub fn num_evictable(&self) -> usize {
+        self.evictable.len()
+    }
+
+    pub fn num_free(&self) -> usize {
+        self.capacity - self.blocks.len() + self.free.len()
+    }
+
+    pub fn is_used(&self, id: BlockId) -> bool {
+        self.blocks[id as usize].references > 0
+    }
+
+    /// Takes a free block, with one reference and low priority.
+    pub fn allocate(&mut self) -> Option<BlockId> {
+        if self.free.is_empty() && self.blocks.len() < self.capacity {
+            self.free.push(self.blocks.len() as BlockId);
+            self.blocks.push(Block::default());
+        }
+        let id = self.free.pop()?;
+        self.blocks[id as usize] = Block { references: 1, ..Block::default() };
+        Some(id)
+    }
+
+    /// Frees the first block in the order of eviction, and returns the entry that listed it.
+    pub fn evict(&mut self) -> Option<Entry> {
+        let (_, id) = self.evictable.pop_first()?;
+        self.free.push(id);
+        self.blocks[id as usize].entry.take()
+    }
+
+    /// Adds a reference to a block that is used or evictable.
+    pub fn retain(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        if block.references == 0 {
+            self.evictable.remove(&block.eviction_order());
+        }
+        block.references += 1;
+    }
+
+    pub fn release(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        block.references -= 1;
+        if block.references > 0 {
+            return;
+        }
+        if block.entry.is_some() {
+            self.clock += 1;
+            block.released_at = self.clock;
+            self.evictable.insert(block.eviction_order(), id);
+        } else {
+            self.free.push(id);
+        }
+    }
+
+    /// Gives a used block high priority, which it keeps until it is evicted.
+    pub fn prioritize(&mut self, id: BlockId) {
+        debug_assert!(self.is_used(id));
+        self.blocks[id as usize].priority = Priority::High;
+    }
+
+    /// Notes that the prefix cache lists a used block.
+    pub fn set_entry(&mut self, id: BlockId, entry: Entry) {
+        self.blocks[id as usize].entry = Some(entry);
+    }
+
+    /// Lets the used block `new` take the place of `old`, which holds the same KV, in the cache.
+    pub fn move_entry(&mut self, old: BlockId, new: BlockId) {
+        self.blocks[new as usize].entry = self.blocks[old as usize].entry;
+        self.blocks[new as usize].priority = self.blocks[old as usize].priority;
+        self.clear_entry(old);
+    }
+
+    /// Notes that the prefix cache no longer lists a block. If it was evictable, it is now free.
+    pub fn clear_entry(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        block.entry = None;
+        if block.references == 0 {
+            self.evictable.remove(&block.eviction_order());
+            self.free.push(id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_freed_block_is_used_before_an_untouched_one() {
+        let mut pool = BlockPool::new(100);
+        let id = pool.allocate().unwrap();
+        pool.release(id);
+        assert_eq!(pool.allocate(), Some(id));
+    }
+}

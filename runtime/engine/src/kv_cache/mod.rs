@@ -1,0 +1,315 @@
+//! The KV cache manager: each sequence's block tables, over one pool and one prefix cache.
+//!
+//! A block that leaves a sliding window stays cached, but it is of use only to a request that
+//! resumes just after it. So it is evicted before all others, and a long prompt recycles its own
+//! blocks instead of flushing the cache. The exceptions are the windows where requests do resume:
+//! - at the end of a sequence, and near the end of its prompt, for a conversation's next turn;
+//! - where a request has had a hit;
+//! - where a request has branched off a known prefix, as after a shared system prompt.
+
+mod block_pool;
+mod prefix_tree;
+
+use std::ops::RangeInclusive;
+
+use self::block_pool::BlockPool;
+use self::prefix_tree::{Entry, NodeId, PrefixTree};
+use crate::capacity::max_blocks_in_step;
+use crate::{BLOCK_SIZE, BlockId, BlockTable, CacheGroup, Limits, TokenId};
+
+/// A chat template may write this many of a prompt's last tokens differently in the next turn.
+const REWRITTEN_PROMPT_TOKENS: usize = 64;
+
+/// Under sliding windows a few blocks can keep a long chain of nodes in the prefix tree. Blocks are
+/// evicted early to keep it within this many nodes for each block of the pool, or [`MIN_NODES`].
+const NODES_PER_BLOCK: usize = 32;
+const MIN_NODES: usize = 1 << 16;
+
+/// The longest cached prefix that every group can resume from. It holds no reference, so it is
+/// valid only until the cache changes.
+pub(crate) struct PrefixHit {
+    pub num_tokens: usize,
+    /// The length of the longest prefix that the tree knows, whether or not it has its blocks.
+    known_tokens: usize,
+    node: NodeId,
+    tables: Vec<BlockTable>,
+}
+
+/// One sequence's references into the cache. They must be returned with [`KvCache::free`].
+pub(crate) struct SequenceBlocks {
+    tables: Vec<BlockTable>,
+    /// The leading blocks that the prefix tree knows, and the node of the last of them.
+    num_cached: usize,
+    node: NodeId,
+    /// The positions from which later requests are likely to resume.
+    resume_points: [RangeInclusive<usize>; 2],
+}
+
+impl SequenceBlocks {
+    /// One for each cache group.
+    pub fn tables(&self) -> &[BlockTable] {
+        &self.tables
+    }
+
+    /// Whether [`KvCache::slide_windows`] would release a block.
+    pub fn would_slide(&self, computed: usize) -> bool {
+        self.tables.iter().any(|table| table.first_block < first_kept(table.group, computed))
+    }
+}
+
+/// The first block that a sequence keeps once `computed` tokens are in the cache. The window is
+/// counted from the last block boundary, because that is where a later request could resume.
+fn first_kept(group: CacheGroup, computed: usize) -> usize {
+    group.first_block(computed / BLOCK_SIZE * BLOCK_SIZE)
+}
+
+pub(crate) struct KvCache {
+    groups: Vec<CacheGroup>,
+    limits: Limits,
+    pool: BlockPool,
+    tree: PrefixTree,
+}
+
+impl KvCache {
+    pub fn new(limits: Limits, groups: &[CacheGroup]) -> Self {
+        assert!(!groups.is_empty(), "a model has at least one cache group");
+        Self {
+            groups: groups.to_vec(),
+            limits,
+            pool: BlockPool::new(limits.num_blocks),
+            tree: PrefixTree::new(groups.len()),
+        }
+    }
+
+    pub fn groups(&self) -> &[CacheGroup] {
+        &self.groups
+    }
+
+    pub fn num_used(&self) -> usize {
+        self.pool.num_used()
+    }
+
+    pub fn num_evictable(&self) -> usize {
+        self.pool.num_evictable()
+    }
+
+    pub fn num_free(&self) -> usize {
+        self.pool.num_free()
+    }
+
+    /// The hit leaves out the last token, since the next one is sampled from its logits.
+    pub fn lookup(&self, tokens: &[TokenId]) -> PrefixHit {
+        let path = self.tree.path(&tokens[..tokens.len().saturating_sub(1)]);
+        let end = self.longest_resumable(&path);
+        let block = |index: usize, group| self.tree.block(Entry { node: path[index], group });
+        let tables = self.groups.iter().enumerate().map(|(number, &group)| {
+            let first_block = group.first_block(end * BLOCK_SIZE);
+            let blocks = (first_block..end).filter_map(|index| block(index, number)).collect();
+            BlockTable { group, first_block, blocks }
+        });
+        PrefixHit {
+            num_tokens: end * BLOCK_SIZE,
+            known_tokens: path.len() * BLOCK_SIZE,
+            node: path[..end].last().copied().unwrap_or(NodeId::ROOT),
+            tables: tables.collect(),
+        }
+    }
+
+    /// The most leading nodes of `path` after which every group has the blocks that it attends to.
+    fn longest_resumable(&self, path: &[NodeId]) -> usize {
+        // For each group, where its current run of cached blocks starts.
+        let mut run_starts = vec![0; self.groups.len()];
+        let mut longest = 0;
+        for (end, &node) in (1..).zip(path) {
+            let mut can_resume = true;
+            for (group, run_start) in run_starts.iter_mut().enumerate() {
+                if self.tree.block(Entry { node, group }).is_none() {
+                    *run_start = end;
+                }
+                can_resume &= *run_start <= self.groups[group].first_block(end * BLOCK_SIZE);
+            }
+            if can_resume {
+                longest = end;
+            }
+        }
+        longest
+    }
+
+    /// By how many the used blocks grow, at most, while a sequence goes from `hit` to `num_tokens`
+    /// one step at a time.
+    pub fn blocks_to_reach(&self, hit: &PrefixHit, num_tokens: usize) -> usize {
+        let in_table = |table: &BlockTable| {
+            let all = num_tokens.div_ceil(BLOCK_SIZE) - table.first_block;
+            let most = max_blocks_in_step(table.group, self.limits.max_num_batched_tokens);
+            if all > most {
+                // The window will leave the blocks that it shares, and they will not become free.
+                return most;
+            }
+            all - table.blocks.iter().filter(|&&block| self.pool.is_used(block)).count()
+        };
+        hit.tables.iter().map(in_table).sum()
+    }
+
+    /// How many of [`Self::blocks_to_reach`] are the hit's own, and so need no allocation.
+    pub fn num_evictable_in(&self, hit: &PrefixHit) -> usize {
+        let blocks = hit.tables.iter().flat_map(|table| &table.blocks);
+        blocks.filter(|&&block| !self.pool.is_used(block)).count()
+    }
+
+    /// Starts a sequence on the blocks of `hit`.
+    pub fn acquire(&mut self, hit: PrefixHit, prompt_len: usize) -> SequenceBlocks {
+        for &block in hit.tables.iter().flat_map(|table| &table.blocks) {
+            self.pool.retain(block);
+            self.pool.prioritize(block);
+        }
+        self.tree.retain(hit.node);
+        let branch = hit.known_tokens..=hit.known_tokens;
+        let prompt_end = prompt_len.saturating_sub(REWRITTEN_PROMPT_TOKENS)..=prompt_len;
+        SequenceBlocks {
+            tables: hit.tables,
+            num_cached: hit.num_tokens / BLOCK_SIZE,
+            node: hit.node,
+            resume_points: [branch, prompt_end],
+        }
+    }
+
+    /// Extends the tables of sliding windows to `chunk_end` tokens, and the others to `num_tokens`.
+    /// False if the pool runs out first. The sequence then keeps what it got.
+    #[inline]
+    pub fn allocate(
+        &mut self,
+        blocks: &mut SequenceBlocks,
+        chunk_end: usize,
+        num_tokens: usize,
+    ) -> bool {
+        for table in &mut blocks.tables {
+            let wanted = match table.group {
+                CacheGroup::Full => num_tokens,
+                CacheGroup::Window(_) => chunk_end,
+            };
+            while table.end_block() * BLOCK_SIZE < wanted {
+                let Some(block) = self.allocate_block() else { return false };
+                table.blocks.push(block);
+            }
+        }
+        true
+    }
+
+    fn allocate_block(&mut self) -> Option<BlockId> {
+        if self.pool.num_free() == 0 {
+            self.evict();
+        }
+        self.pool.allocate()
+    }
+
+    fn evict(&mut self) {
+        if let Some(entry) = self.pool.evict() {
+            self.tree.remove_block(entry);
+        }
+    }
+
+    /// Adds the full blocks of `tokens` to the prefix cache. Their KV must be computed, or be part
+    /// of a step that has been scheduled.
+    #[inline]
+    pub fn cache_full_blocks(&mut self, blocks: &mut SequenceBlocks, tokens: &[TokenId]) {
+        if self.limits.prefix_caching {
+            while let Some(block_tokens) = tokens.as_chunks().0.get(blocks.num_cached) {
+                self.cache_next_block(blocks, block_tokens);
+            }
+        }
+    }
+
+    fn cache_next_block(&mut self, blocks: &mut SequenceBlocks, tokens: &[TokenId; BLOCK_SIZE]) {
+        blocks.node = self.tree.descend(blocks.node, tokens);
+        for (group, table) in blocks.tables.iter().enumerate() {
+            // An import brings no blocks from before a window.
+            let Some(block) = table.get(blocks.num_cached) else { continue };
+            let entry = Entry { node: blocks.node, group };
+            match self.tree.block(entry) {
+                None => self.pool.set_entry(block, entry),
+                Some(duplicate) if self.pool.is_used(duplicate) => continue,
+                // The older copy would be evicted first, and leave a gap in this sequence's prefix.
+                Some(duplicate) => self.pool.move_entry(duplicate, block),
+            }
+            self.tree.set_block(entry, block);
+        }
+        blocks.num_cached += 1;
+
+        let max_nodes = MIN_NODES.max(NODES_PER_BLOCK * self.limits.num_blocks);
+        while self.tree.num_nodes() > max_nodes && self.pool.num_evictable() > 0 {
+            self.evict();
+        }
+    }
+
+    /// Releases the blocks that no token after the first `computed` attends to. Every step that
+    /// computes one of those first tokens must have completed.
+    #[inline]
+    pub fn slide_windows(&mut self, blocks: &mut SequenceBlocks, computed: usize) {
+        for table in &mut blocks.tables {
+            let first_block = first_kept(table.group, computed);
+            if first_block > table.first_block {
+                self.release_before(first_block, table, &blocks.resume_points);
+            }
+        }
+    }
+
+    fn release_before(
+        &mut self,
+        first_block: usize,
+        table: &mut BlockTable,
+        resume_points: &[RangeInclusive<usize>],
+    ) {
+        let count = table.blocks.len().min(first_block - table.first_block);
+        for (index, block) in (table.first_block..).zip(table.blocks.drain(..count)) {
+            let is_needed_from = |positions: &RangeInclusive<usize>| {
+                (first_kept(table.group, *positions.start())..positions.end() / BLOCK_SIZE)
+                    .contains(&index)
+            };
+            if resume_points.iter().any(is_needed_from) {
+                self.pool.prioritize(block);
+            }
+            self.pool.release(block);
+        }
+        table.first_block = first_block;
+    }
+
+    /// Releases all of a sequence's blocks. No step in flight may use them. The last ones go first,
+    /// and so are evicted first: they are useless without those before them.
+    pub fn free(&mut self, blocks: SequenceBlocks) {
+        let first = blocks.tables.iter().map(|table| table.first_block).min().unwrap_or(0);
+        let end = blocks.tables.iter().map(BlockTable::end_block).max().unwrap_or(0);
+        for index in (first..end).rev() {
+            for block in blocks.tables.iter().filter_map(|table| table.get(index)) {
+                self.pool.prioritize(block);
+                self.pool.release(block);
+            }
+        }
+        self.tree.release(blocks.node);
+    }
+
+    /// Takes a sequence's whole prefix out of the cache, also the blocks that have left its windows.
+    pub fn invalidate(&mut self, blocks: &SequenceBlocks) {
+        let mut node = blocks.node;
+        while node != NodeId::ROOT {
+            for group in 0..self.groups.len() {
+                if let Some(block) = self.tree.remove_block(Entry { node, group }) {
+                    self.pool.clear_entry(block);
+                }
+            }
+            node = self.tree.detach(node);
+        }
+    }
+
+    /// Keeps used blocks from being reused until [`Self::unpin`], whatever becomes of their sequence.
+    pub fn pin(&mut self, blocks: &[BlockId]) {
+        blocks.iter().for_each(|&block| self.pool.retain(block));
+    }
+
+    /// Releases the last block first, as [`Self::free`] does.
+    pub fn unpin(&mut self, blocks: &[BlockId]) {
+        blocks.iter().rev().for_each(|&block| self.pool.release(block));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,32 @@
+//! What a scheduler may use, and what it does use.
+
+/// What the scheduler may use, and so what a device must allocate.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// The pool that all cache groups share.
+    pub num_blocks: usize,
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    pub prefix_caching: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub running: usize,
+    pub waiting: usize,
+    /// Blocks that a sequence, a step in flight or a KV transfer holds.
+    pub used_blocks: usize,
+    /// Blocks that only the prefix cache holds.
+    pub evictable_blocks: usize,
+    pub total_blocks: usize,
+}
+
+impl Usage {
+    pub fn requests(&self) -> usize {
+        self.running + self.waiting
+    }
+
+    pub fn used_share(&self) -> f64 {
+        self.used_blocks as f64 / self.total_blocks as f64
+    }
+}

@@ -1,0 +1,125 @@
+//! What a back end provides to the decoder: a [`Loader`] that builds each operation of a plan, and
+//! [`Kernels`] that run them.
+
+use anyhow::Result;
+
+use crate::cache_layout::LayerPages;
+use crate::plan::{Attention, Linear, MlpSpec, Moe, Norm};
+
+/// Which rows a buffer has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rows {
+    /// One for each token of the step.
+    Tokens,
+    /// One for each of the step's logit rows.
+    Logits,
+    /// One for each token of every rank that shares the experts, rank by rank.
+    AllRanks,
+}
+
+/// A back end's types for activations, and for operations together with their weights.
+pub trait Backend {
+    type Buffer;
+    type Vector;
+    type Linear;
+    type Norm;
+    /// All that lies between a layer's two attention GEMMs.
+    type Attention;
+    /// A layer's routing, and those of its experts that this rank holds.
+    type Moe;
+}
+
+/// Builds operations and buffers at start-up, for one rank.
+pub trait Loader<B: Backend> {
+    fn vector(&mut self, values: Vec<f32>) -> Result<B::Vector>;
+
+    fn linear(&mut self, linear: &Linear) -> Result<B::Linear>;
+
+    fn norm(&mut self, norm: &Norm) -> Result<B::Norm>;
+
+    /// The decoder loads the two projections, the output's bias and the RoPE frequencies itself.
+    fn attention(&mut self, attention: &Attention, pages: LayerPages) -> Result<B::Attention>;
+
+    /// The decoder loads the router's matrix itself.
+    fn moe(&mut self, moe: &Moe) -> Result<B::Moe>;
+
+    /// Room for the largest step's activations, in the back end's own precision.
+    fn buffer(&mut self, rows: Rows, width: usize) -> Result<B::Buffer>;
+
+    /// Room for values that need f32: logits and rotations.
+    fn f32_buffer(&mut self, rows: Rows, width: usize) -> Result<B::Buffer>;
+}
+
+/// What an attention or feed-forward block adds to the residual: `(values + bias) * scale`.
+pub struct Delta<'a, B: Backend> {
+    pub values: &'a B::Buffer,
+    pub bias: Option<&'a B::Vector>,
+    pub scale: f32,
+}
+
+/// The operations that make up a forward pass.
+///
+/// They take nothing that changes between steps, since the back end holds the current step, and
+/// return no data. So a back end can record a pass once and replay it.
+pub trait Kernels<B: Backend> {
+    /// Looks up the step's input tokens, and multiplies them by `scale`.
+    fn embed(&mut self, table: &B::Linear, scale: f32, out: &mut B::Buffer) -> Result<()>;
+
+    /// For each token, writes the cosines of its position times `frequencies`, then the sines.
+    fn rotations(&mut self, frequencies: &B::Vector, out: &mut B::Buffer) -> Result<()>;
+
+    /// Adds `delta` to `residual`, and writes the RMS norm of the sum to `out`.
+    fn add_rms_norm(
+        &mut self,
+        residual: &mut B::Buffer,
+        delta: Option<Delta<'_, B>>,
+        norm: &B::Norm,
+        out: &mut B::Buffer,
+    ) -> Result<()>;
+
+    /// Replaces each row by its RMS norm.
+    fn rms_norm(&mut self, norm: &B::Norm, rows: &mut B::Buffer) -> Result<()>;
+
+    /// `out = input · weightsᵀ`.
+    fn matmul(&mut self, input: &B::Buffer, weights: &B::Linear, out: &mut B::Buffer)
+    -> Result<()>;
+
+    /// Finishes the queries in `qkv`, and writes the keys and values to their KV slots. In order,
+    /// and where the layer has them: the bias, the QK norm, RoPE, and the query scaling.
+    fn rope_and_store(
+        &mut self,
+        attention: &B::Attention,
+        rotations: Option<&B::Buffer>,
+        qkv: &mut B::Buffer,
+    ) -> Result<()>;
+
+    /// Causal attention of the queries in `qkv` over their sequences' KV blocks, within the
+    /// layer's window.
+    fn attention(
+        &mut self,
+        attention: &B::Attention,
+        qkv: &B::Buffer,
+        out: &mut B::Buffer,
+    ) -> Result<()>;
+
+    /// The gated activation between an MLP's two GEMMs.
+    fn activate(&mut self, spec: MlpSpec, gate_up: &B::Buffer, out: &mut B::Buffer) -> Result<()>;
+
+    /// Gives every rank the rows of all ranks. Each rank must call it.
+    fn all_gather(&mut self, input: &B::Buffer, out: &mut B::Buffer) -> Result<()>;
+
+    /// Chooses each token's experts and their weights, and groups the tokens by this rank's experts.
+    fn route(&mut self, moe: &B::Moe, logits: &B::Buffer) -> Result<()>;
+
+    /// For each token, the weighted sum of those of its experts that this rank holds.
+    fn experts(&mut self, moe: &B::Moe, input: &B::Buffer, out: &mut B::Buffer) -> Result<()>;
+
+    /// Gives every rank the sum, over the ranks, of its own rows. Each rank must call it.
+    fn reduce_scatter(&mut self, input: &B::Buffer, out: &mut B::Buffer) -> Result<()>;
+
+    /// Copies the step's logit rows.
+    fn gather_logit_rows(&mut self, input: &B::Buffer, out: &mut B::Buffer) -> Result<()>;
+
+    /// Draws a token for each logit row, and keeps it as its slot's last sample.
+    fn sample(&mut self, logits: &B::Buffer) -> Result<()>;
+}

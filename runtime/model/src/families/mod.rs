@@ -1,0 +1,47 @@
+//! One file for each family, which turns its `config.json` into a plan. Nothing else names a family.
+//!
+//! `common` has the parts of a plain Llama, so a file states only how its family differs.
+
+mod common;
+mod gemma3;
+mod gpt_oss;
+mod granite;
+mod granite_moe;
+mod llama;
+mod mistral;
+mod mixtral;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+mod smollm3;
+
+pub(crate) use self::common::{Builder, Family};
+
+const FAMILIES: &[Family] = &[
+    gemma3::FAMILY,
+    gpt_oss::FAMILY,
+    granite::FAMILY,
+    granite_moe::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    mixtral::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    smollm3::FAMILY,
+];
+
+/// `name` is an entry of `architectures`, or a `model_type`.
+pub(crate) fn find(name: &str) -> Option<&'static Family> {
+    // The first Llama checkpoints spell it LLaMA.
+    let is_named = |family: &&Family| {
+        name.eq_ignore_ascii_case(family.architecture) || family.model_types.contains(&name)
+    };
+    FAMILIES.iter().find(is_named)
+}
+
+pub(crate) fn architectures() -> String {
+    Vec::from_iter(FAMILIES.iter().map(|family| family.architecture)).join(", ")
+}

@@ -1,0 +1,53 @@
+//! What a tensor is for, as far as its name tells.
+
+pub(crate) const EMBEDDING: &str = "model.embed_tokens";
+pub(crate) const LAYERS: &str = "model.layers";
+pub(crate) const FINAL_NORM: &str = "model.norm";
+pub(crate) const HEAD: &str = "lm_head";
+
+/// Other places where checkpoints keep the text model, each with its usual name.
+const PREFIXES: [(&str, &str); 7] = [
+    // Multimodal models.
+    ("model.language_model.", "model."),
+    ("model.text_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    // A base model that was saved without its head.
+    ("embed_tokens.", "model.embed_tokens."),
+    ("layers.", "model.layers."),
+    ("norm.", "model.norm."),
+];
+
+/// Modules and buffers that hold nothing learned. Trainers and older versions of `transformers`
+/// save them.
+const DERIVED: [&str; 4] = ["rotary_emb", "inv_freq", "masked_bias", "_extra_state"];
+
+/// The name that a tensor has in a plain causal language model.
+pub(super) fn canonical(name: &str) -> String {
+    let renamed = |(prefix, usual)| Some(format!("{usual}{}", name.strip_prefix(prefix)?));
+    PREFIXES.into_iter().find_map(renamed).unwrap_or_else(|| name.to_owned())
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// It belongs to a module of the forward pass.
+    Decoder,
+    /// It would change such a module's weights.
+    Adapter,
+    /// It has no effect on generated text: a vision tower, a trainer's value head, a derived buffer.
+    Unused,
+}
+
+/// `name` is canonical.
+pub(super) fn role(name: &str) -> Role {
+    let is_in = |module| name.strip_prefix(module).is_some_and(|rest: &str| rest.starts_with('.'));
+    if name.split('.').any(|part| part.starts_with("lora_")) {
+        Role::Adapter
+    } else if name.split('.').any(|part| DERIVED.contains(&part)) {
+        Role::Unused
+    } else if [EMBEDDING, LAYERS, FINAL_NORM, HEAD].into_iter().any(is_in) {
+        Role::Decoder
+    } else {
+        Role::Unused
+    }
+}

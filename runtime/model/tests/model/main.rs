@@ -1,0 +1,4 @@
+//! From configs and checkpoints to plans. The server's tests check the answers.
+
+mod checkpoints;
+mod configs;

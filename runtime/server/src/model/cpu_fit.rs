@@ -1,0 +1,107 @@
+//! Whether a model fits the host's memory, and how large its KV cache is there.
+
+use anyhow::{Result, ensure};
+use indicatif::HumanBytes;
+use inferrum_model::LoadError;
+use sysinfo::System;
+
+const MIB: u64 = 1 << 20;
+/// The prefix cache grows into all that it is given, so the default is no share of a large machine.
+const DEFAULT_KV_BYTES: u64 = 4096 * MIB;
+/// What the process needs beside its weights and its KV cache.
+const OVERHEAD_BYTES: u64 = 200 * MIB;
+
+/// The container's memory limit, or else the machine's memory.
+pub fn memory_limit() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    match system.total_memory() {
+        0 => u64::MAX,
+        total => system.cgroup_limits().map_or(total, |limits| limits.total_memory),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub ranks: u64,
+    /// Of all ranks together.
+    pub weight_bytes: u64,
+    /// `--kv-cache-memory-bytes`.
+    pub requested_cache: Option<u64>,
+    /// The size of a useful KV cache, for which the advice leaves room.
+    pub useful_cache: u64,
+}
+
+/// The size of each rank's cache. Refuses at start-up what would otherwise be killed for its memory
+/// once the caches have filled.
+pub fn cache_bytes(needs: Needs, limit: u64) -> Result<u64> {
+    let model = needs.weight_bytes.saturating_add(OVERHEAD_BYTES);
+    ensure!(
+        model < limit,
+        LoadError::Memory(format!(
+            "the model needs {} before any KV cache, and the memory limit is {}; raise it to {}MiB{}",
+            HumanBytes(model),
+            HumanBytes(limit),
+            sufficient_limit(needs).div_ceil(MIB),
+            if needs.ranks > 1 { ", or lower --attention-dp" } else { "" }
+        ))
+    );
+    let room = (limit - model) / needs.ranks;
+    let default = (DEFAULT_KV_BYTES / needs.ranks).min(room / 4 * 3);
+    let bytes = needs.requested_cache.unwrap_or(default);
+    ensure!(
+        bytes <= room,
+        LoadError::Memory(format!(
+            "--kv-cache-memory-bytes is {}, but the memory limit of {} leaves {} for each rank beside the model",
+            HumanBytes(bytes),
+            HumanBytes(limit),
+            HumanBytes(room)
+        ))
+    );
+    Ok(bytes)
+}
+
+fn sufficient_limit(needs: Needs) -> u64 {
+    // By default the cache takes three quarters of its room.
+    let room = needs.requested_cache.unwrap_or(needs.useful_cache.div_ceil(3).saturating_mul(4));
+    let caches = room.saturating_mul(needs.ranks);
+    needs.weight_bytes.saturating_add(OVERHEAD_BYTES).saturating_add(caches)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ONE: Needs =
+        Needs { ranks: 1, weight_bytes: 300 * MIB, requested_cache: None, useful_cache: 30 * MIB };
+
+    fn requesting(mebibytes: u64, needs: Needs) -> Needs {
+        Needs { requested_cache: Some(mebibytes * MIB), ..needs }
+    }
+
+    #[test]
+    fn the_cache_fits_the_memory_limit() {
+        assert_eq!(cache_bytes(ONE, 900 * MIB).unwrap(), 300 * MIB);
+        assert_eq!(cache_bytes(ONE, u64::MAX).unwrap(), DEFAULT_KV_BYTES);
+        assert_eq!(cache_bytes(requesting(400, ONE), 900 * MIB).unwrap(), 400 * MIB);
+        let too_much = cache_bytes(requesting(401, ONE), 900 * MIB).unwrap_err().to_string();
+        assert!(too_much.contains("leaves 400.00 MiB"), "{too_much}");
+    }
+
+    #[test]
+    fn a_model_that_is_too_large_is_told_a_limit_that_holds_it_with_a_useful_cache() {
+        let large = Needs { weight_bytes: 800 * MIB, ..ONE };
+        let error = cache_bytes(large, 900 * MIB).unwrap_err().to_string();
+        assert!(error.contains("needs 1000.00 MiB") && error.ends_with("to 1040MiB"), "{error}");
+        assert_eq!(cache_bytes(large, 1040 * MIB).unwrap(), large.useful_cache);
+    }
+
+    #[test]
+    fn ranks_share_the_default_and_the_room() {
+        let four = Needs { ranks: 4, ..ONE };
+        assert_eq!(cache_bytes(four, u64::MAX).unwrap(), DEFAULT_KV_BYTES / 4);
+        assert_eq!(cache_bytes(four, 900 * MIB).unwrap(), 75 * MIB);
+        assert_eq!(cache_bytes(requesting(100, four), 900 * MIB).unwrap(), 100 * MIB);
+        assert!(cache_bytes(requesting(101, four), 900 * MIB).is_err());
+    }
+}
