@@ -71,10 +71,13 @@ async fn load_and_run(app: &App, source: Source, args: ServeArgs) -> Result<(), 
     // Before the download, which may take long and would be in vain.
     let backend = spawn_blocking(move || Backend::choose(args.device, args.attention_dp)).await?;
     let backend = backend.because(Reason::DeviceUnavailable)?;
-    let check_config = |folder: &Path| Config::load(folder).map(drop);
+    let check_fit = |folder: &Path| {
+        let plan = Config::load(folder)?.with_max_len(args.max_model_len).random_plan()?;
+        backend.check_fit(&args, &plan).map(drop)
+    };
     let folder = match args.load_format {
-        LoadFormat::Auto => source.fetch(check_config).await,
-        LoadFormat::Dummy => source.fetch_without_weights(check_config).await,
+        LoadFormat::Auto => source.fetch(check_fit).await,
+        LoadFormat::Dummy => source.fetch_without_weights(check_fit).await,
     };
     // A download's own errors carry their reasons, so this is the reason for a failed check.
     let folder = folder.because(Reason::UnsupportedModel)?;
