@@ -23,7 +23,8 @@ const MAX_LEN: usize = 512;
 static LANGUAGE: LazyLock<Language> = LazyLock::new(|| {
     let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata");
     let plan = Config::load(&testdata.join("tiny-llama")).unwrap().random_plan().unwrap();
-    let plan = ModelPlan { vocab_size: 272, max_positions: MAX_LEN, eos_tokens: vec![9999], ..plan };
+    let plan =
+        ModelPlan { vocab_size: 272, max_positions: MAX_LEN, eos_tokens: vec![9999], ..plan };
     Language::load(&testdata.join("chat/hermes"), &plan).unwrap()
 });
 

@@ -11,9 +11,9 @@ use inferrum_engine::Limits;
 use inferrum_model::ModelPlan;
 use tracing::info;
 
+use super::cpu_fit;
 use super::gpu_fit::{self, GpuMemory};
 use super::instant::{InstantDevice, NoBlocks};
-use super::cpu_fit;
 use super::sizing::Sizing;
 use crate::cli::{DeviceKind, ServeArgs};
 use crate::engine::{Rank, Settings};

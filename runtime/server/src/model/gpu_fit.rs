@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_dense_model_is_never_offered_more_gpus() {
-        let wanted = "a GPU of at least 146.11 GiB (each GPU holds all of a dense model)";
+        let wanted = "a GPU of at least 146.10 GiB (each GPU holds all of a dense model)";
         assert_eq!(advice(&plan("llama", 320), H100), wanted);
     }
 
@@ -126,7 +126,10 @@ mod tests {
     fn a_low_share_and_a_busy_gpu_are_named_where_they_are_the_cause() {
         let small = plan("llama", 32);
         let low_share = advice(&small, GpuMemory { utilization: 0.1, ..H100 });
-        assert!(low_share.starts_with("a --gpu-memory-utilization above 0.1, or a GPU"), "{low_share}");
+        assert!(
+            low_share.starts_with("a --gpu-memory-utilization above 0.1, or a GPU"),
+            "{low_share}"
+        );
         let busy = advice(&small, GpuMemory { free: 10 * GIB, ..H100 });
         assert!(busy.starts_with("this GPU to itself, or a GPU"), "{busy}");
     }

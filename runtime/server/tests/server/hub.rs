@@ -89,7 +89,10 @@ fn each_kind_of_failed_download_has_its_reason() {
     says(&mut download("org/blocked"), "DownloadFailed", "13 bytes arrived");
 
     let foreign = copy_of_tiny_model();
-    edit_json(&foreign.path().join("config.json"), json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}));
+    edit_json(
+        &foreign.path().join("config.json"),
+        json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}),
+    );
     user.hub.publish(foreign.path());
     says(&mut download("org/tiny"), "UnsupportedModel", "GPT2LMHeadModel is not supported");
 }

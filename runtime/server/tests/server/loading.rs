@@ -72,7 +72,10 @@ fn a_missing_or_damaged_file_is_named() {
 #[test]
 fn a_config_that_is_unsupported_or_does_not_match_the_weights_is_explained() {
     for (changes, cause) in [
-        (json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}), "GPT2LMHeadModel is not supported"),
+        (
+            json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}),
+            "GPT2LMHeadModel is not supported",
+        ),
         (json!({"num_hidden_layers": 3}), "model.layers.2.input_layernorm.weight is missing"),
         (json!({"head_dim": 8, "num_attention_heads": 8, "num_key_value_heads": 4}), "head_dim 8"),
     ] {

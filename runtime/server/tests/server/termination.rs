@@ -32,7 +32,10 @@ fn a_failure_to_start_leaves_its_reason_and_its_message() {
     let (tiny, experts) = (testdata("tiny-llama"), mixture_of_experts());
     let (empty, foreign, cut) =
         (tempfile::tempdir().unwrap(), copy_of_tiny_model(), copy_of_tiny_model());
-    edit_json(&foreign.path().join("config.json"), json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}));
+    edit_json(
+        &foreign.path().join("config.json"),
+        json!({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}),
+    );
     fs::write(cut.path().join("model-00001-of-00002.safetensors"), "cut").unwrap();
     for (mut command, reason) in [
         (serve(Path::new("/no/such/folder"), &[]), "ModelNotFound"),

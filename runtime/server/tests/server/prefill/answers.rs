@@ -25,7 +25,8 @@ fn the_answers_are_one_pods_and_only_missing_blocks_travel() {
     let several =
         with(&long(1), json!({"n": 3, "temperature": 1, "seed": 5, "presence_penalty": 1}));
     let scored = with(&long(2), json!({"echo": true}));
-    let block_bytes = Config::load(model.path()).unwrap().random_plan().unwrap().cache_layout().block_bytes();
+    let block_bytes =
+        Config::load(model.path()).unwrap().random_plan().unwrap().cache_layout().block_bytes();
     for (request, blocks) in
         [(long(0), 25), (long(0), 0), (longer, 18), (short, 0), (several, 25), (scored, 0)]
     {
