@@ -22,6 +22,13 @@ class Model:
     is_studied: bool = False
 
 
+# Both Phi models turn 48 pairs. These factors are made up.
+LONG_ROPE = {
+    "type": "longrope",
+    "short_factor": [1.0] * 48,
+    "long_factor": [64 ** (pair / 47) for pair in range(48)],
+}
+
 MODELS = [
     Model(
         "llama-3.1-8b",
@@ -145,8 +152,6 @@ MODELS = [
         # The sixth is the first without a window.
         checked_layers=6,
     ),
-    # The two Phi models have plain RoPE here. With LongRoPE, transformers changes its factors at a
-    # sequence's 4,096th token and the server does not, so their long answers would differ by design.
     Model(
         "phi-3.5-mini",
         {
@@ -162,6 +167,8 @@ MODELS = [
             "max_position_embeddings": 131072,
             "rms_norm_eps": 1e-5,
             "rope_theta": 10000.0,
+            "original_max_position_embeddings": 4096,
+            "rope_scaling": LONG_ROPE,
             "pad_token_id": None,
         },
         is_timed=False,
@@ -183,6 +190,8 @@ MODELS = [
             "rms_norm_eps": 1e-5,
             "rope_theta": 10000.0,
             "tie_word_embeddings": True,
+            "original_max_position_embeddings": 4096,
+            "rope_scaling": LONG_ROPE,
             "pad_token_id": None,
         },
         is_timed=False,

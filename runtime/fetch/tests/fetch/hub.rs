@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use inferrum_fetch::ErrorKind::{
     AccessDenied, InvalidModel, InvalidSettings, NotFound, Unavailable,
 };
-use inferrum_testing::{Hub, copy_of_tiny_model, printed_folder, testdata};
+use inferrum_testing::{Hub, SHARDS, copy_of_tiny_model, printed_folder, testdata};
 use tempfile::TempDir;
 
 use crate::parts::{PROGRAM, Running, assert_same_files, says};
@@ -254,4 +254,16 @@ fn an_error_page_or_damaged_weights_are_not_kept() {
         assert!(!whole.is_empty());
         assert!(whole.iter().all(|path| originals.contains(&fs::read(path).unwrap())), "{model}");
     }
+}
+
+#[test]
+fn a_shard_of_vision_tensors_is_not_asked_for_and_not_missed_offline() {
+    let user = User::new();
+    let [vision, text] = SHARDS.map(str::to_owned);
+    user.hub.publish(&testdata("families/gemma3-multimodal"));
+    let folder = printed_folder(&mut user.download("org/tiny"));
+    let requested = user.hub.take_requested();
+    assert!(requested.contains(&text) && !requested.contains(&vision), "{requested:?}");
+    assert!(folder.join(text).is_file() && !folder.join(vision).exists());
+    assert_eq!(printed_folder(user.download("org/tiny").env("HF_HUB_OFFLINE", "1")), folder);
 }
