@@ -6,7 +6,7 @@ use std::{env, fs};
 use tempfile::TempDir;
 
 /// The folders of testdata/families.
-pub const FAMILIES: [&str; 15] = [
+pub const FAMILIES: [&str; 16] = [
     "llama3",
     "mistral",
     "qwen2",
@@ -22,6 +22,7 @@ pub const FAMILIES: [&str; 15] = [
     "phi4",
     "gemma3",
     "gemma3-multimodal",
+    "mistral3",
 ];
 
 /// The weight files of testdata/tiny-llama.

@@ -8,6 +8,7 @@ mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod llama;
+mod ministral3;
 mod mistral;
 mod mixtral;
 mod phi3;
@@ -24,6 +25,7 @@ const FAMILIES: &[Family] = &[
     granite::FAMILY,
     granite_moe::FAMILY,
     llama::FAMILY,
+    ministral3::FAMILY,
     mistral::FAMILY,
     mixtral::FAMILY,
     phi3::FAMILY,

@@ -1,7 +1,7 @@
 //! What a config.json means, and what in it is refused.
 
 use anyhow::Result;
-use inferrum_model::{Config, Heads, ModelPlan, Rank};
+use inferrum_model::{Config, Heads, ModelPlan, QueryScaling, Rank};
 use serde_json::{Value, json};
 
 /// A small Llama with `changes`. Its heads have 16 dimensions.
@@ -94,6 +94,8 @@ fn a_window_is_on_only_where_transformers_has_it() {
         ("Llama", json!({"sliding_window": 9}), [None, None]),
         ("Mistral", json!({}), [Some(4096); 2]),
         ("Mistral", json!({"sliding_window": null}), [None, None]),
+        ("Ministral3", json!({}), [None, None]),
+        ("Ministral3", json!({"sliding_window": 9}), [Some(9); 2]),
         ("Qwen2", json!({"sliding_window": 9, "max_window_layers": 0}), [None, None]),
         ("Qwen2", json!({"use_sliding_window": true, "max_window_layers": 1}), [None, Some(4096)]),
         ("GptOss", json!({"num_local_experts": 4}), [Some(128), None]),
@@ -151,6 +153,19 @@ fn the_sparse_config_of_gemma_3_4b_has_its_published_size() {
 }
 
 #[test]
+fn an_empty_config_of_ministral_3_is_its_8b_model() {
+    let empty = json!({"model_type": "ministral3", "rope_parameters": null});
+    let plan = Config::parse(empty.as_object().unwrap()).unwrap().random_plan().unwrap();
+    assert_eq!(plan.weight_bytes(Rank::ALONE) / 2, 8_489_553_920);
+    assert_eq!(plan.max_positions, 262_144);
+    assert_eq!(plan.ropes()[0].amplitude, 1.0);
+    let slowest = 1e6_f32.powf(-63.0 / 64.0) / 16.0;
+    assert!((frequencies(&plan)[63] / slowest - 1.0).abs() < 1e-5);
+    let wanted = QueryScaling { beta: 0.1, interval: 16_384 };
+    assert_eq!(plan.layers[0].attention.query_scaling, Some(wanted));
+}
+
+#[test]
 fn what_is_unsupported_or_senseless_is_refused_by_name() {
     let class = |name: &str, mut changes: Value| {
         changes["architectures"] = json!([name]);
@@ -181,6 +196,10 @@ fn what_is_unsupported_or_senseless_is_refused_by_name() {
         (json!({"hidden_act": "gelu"}), "gelu"),
         (json!({"mlp_bias": true}), "mlp_bias"),
         (class("Gemma3ForCausalLM", json!({"final_logit_softcapping": 30})), "softcapping"),
+        (
+            class("Ministral3ForCausalLM", json!({"num_key_value_heads": 2, "rope_scaling": {}})),
+            "llama_4_scaling_beta is missing",
+        ),
         (class("SmolLM3ForCausalLM", json!({"no_rope_layers": [1]})), "1 entries"),
         (class("MixtralForCausalLM", json!({"num_key_value_heads": 2})), "num_local_experts is"),
         (class("GraniteMoeForCausalLM", json!({"num_experts": 1})), "per_tok (2)"),
