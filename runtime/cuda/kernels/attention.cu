@@ -1,7 +1,7 @@
 // Causal attention over the paged KV cache, on tensor cores, with a running softmax.
 //
-// With GQA, the GQA_RATIO query heads that share a KV head are packed as rows of one matrix: query q
-// is head q % GQA_RATIO of the step's token q / GQA_RATIO. So K and V are read once for all of them.
+// The GQA_RATIO query heads that share a KV head are packed as rows of one matrix: query q is head
+// q % GQA_RATIO of the step's token q / GQA_RATIO. So K and V are read once for all of them.
 //
 // A block takes one work item (src/attention.rs) and one KV head. It streams the item's keys in
 // tiles of four pages, each fetched by one warp. The ring in shared memory holds STAGES tiles, keys
@@ -176,8 +176,8 @@ class Ring {
   // At this lane's first vector of the KV head in block 0.
   const bf16* cache_;
   u32 end_key_;
-  // For the tile that was fetched last: its first key, this lane's key, and that key's first vector.
-  // They start a tile before the first, modulo 2^32.
+  // For the tile that was fetched last: its first key, this lane's key, and that key's first
+  // vector. They start a tile before the first, modulo 2^32.
   u32 tile_key_;
   u32 key_;
   const bf16* page_ = nullptr;
@@ -434,10 +434,9 @@ DEVICE void attend(const WorkItem& item, const u32* tables, const bf16* qkv, con
 // `table_start` says where in the step's lists the layer's cache group has its block tables.
 extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, ATTENTION_BLOCKS_PER_SM)
     attention(const WorkItem* __restrict__ items, const u32* __restrict__ lists,
-              const u32* __restrict__ table_start,
-              const bf16* __restrict__ qkv, const bf16* __restrict__ cache,
-              const float* __restrict__ sinks, Partial* __restrict__ partials,
-              bf16* __restrict__ out) {
+              const u32* __restrict__ table_start, const bf16* __restrict__ qkv,
+              const bf16* __restrict__ cache, const float* __restrict__ sinks,
+              Partial* __restrict__ partials, bf16* __restrict__ out) {
   const WorkItem item = items[blockIdx.x / KV_HEADS];
   const u32* tables = lists + *table_start;
   const int kv_head = blockIdx.x % KV_HEADS;

@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
   if (thread / WARP * WARP >= ALL_HEADS * LANES_PER_HEAD) {
     return;
   }
-  // Spare lanes stay for their warp's shuffles. They read the last value head, which nothing writes.
+  // Spare lanes stay for their warp's shuffles. They read a value head, which nothing writes.
   const int lane_start = thread % LANES_PER_HEAD * VECTOR;
   const bool is_spare = thread >= ALL_HEADS * LANES_PER_HEAD || lane_start >= HALF_HEAD;
   const int head = is_spare ? ALL_HEADS - 1 : thread / LANES_PER_HEAD;

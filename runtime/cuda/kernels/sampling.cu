@@ -195,7 +195,7 @@ DEVICE float adjust(float score, const LogitRow& row, const TokenEntry& entry) {
 // Writes the logits with the row's mask, biases and penalties. `unlisted` is a token that has been
 // generated once more than the entries say, or NONE.
 DEVICE void process_logits(const LogitRow& row, const u32* lists, u32 unlisted, const float* logits,
-                 float* scores) {
+                           float* scores) {
   for_each_token(logits, [&](u32 token, float logit) {
     const bool is_allowed = row.mask == NONE || (lists[row.mask + token / 32] >> token % 32 & 1);
     scores[token] = is_allowed ? logit : negative_infinity();
@@ -215,7 +215,7 @@ DEVICE void process_logits(const LogitRow& row, const u32* lists, u32 unlisted, 
   __syncthreads();
 }
 
-// Of the model's own distribution. `mine` is this thread's best token.
+// They are those of the model's own distribution. `mine` is this thread's best token.
 DEVICE void report_logprobs(const float* logits, float max_logit, Candidate mine, u32 chosen,
                             u32 count, Sampled& out) {
   float sum = 0;

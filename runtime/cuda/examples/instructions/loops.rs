@@ -73,7 +73,8 @@ type Body = BTreeSet<usize>;
 
 impl<'a> Kernel<'a> {
     fn parse(text: &'a str) -> Result<Self> {
-        let (mut code, mut labels) = (Vec::new(), HashMap::new());
+        let mut code = Vec::new();
+        let mut labels = HashMap::new();
         for line in text.lines().map(str::trim) {
             if let Some(label) = line.strip_suffix(':') {
                 labels.insert(label, code.len());
@@ -117,7 +118,8 @@ impl<'a> Kernel<'a> {
 
     /// All that leads to `last`, going no further back than `head`.
     fn walk_back(&self, last: usize, head: usize) -> Body {
-        let (mut found, mut pending) = (Body::from([head]), vec![last]);
+        let mut found = Body::from([head]);
+        let mut pending = vec![last];
         while let Some(at) = pending.pop() {
             if found.insert(at) {
                 pending.extend(&self.predecessors[at]);
@@ -146,7 +148,8 @@ impl<'a> Kernel<'a> {
 
     /// In at least one step, and without leaving the loop.
     fn distance(&self, from: usize, to: usize, body: &Body) -> Option<usize> {
-        let (mut unseen, mut pending) = (body.clone(), VecDeque::from([(from, 0)]));
+        let mut unseen = body.clone();
+        let mut pending = VecDeque::from([(from, 0)]);
         while let Some((at, steps)) = pending.pop_front() {
             if self.successors[at].contains(&to) {
                 return Some(steps + 1);

@@ -45,7 +45,8 @@ fn time_of(
     measure_for: Duration,
     issue: impl Fn() -> Result<()>,
 ) -> Result<Duration> {
-    let (started, ended) = (Event::new(stream.gpu())?, Event::new(stream.gpu())?);
+    let started = Event::new(stream.gpu())?;
+    let ended = Event::new(stream.gpu())?;
     issue()?;
     let mut count = 1;
     loop {
@@ -64,7 +65,8 @@ fn time_of(
 fn copy_rate(stream: &Stream, measure_for: Duration) -> Result<f64> {
     let len = COPY_BYTES.min(stream.gpu().free_bytes()? / 4);
     let allocate = || DeviceMemory::new(stream.gpu(), len, "the bandwidth test");
-    let (from, to) = (allocate()?, allocate()?);
+    let from = allocate()?;
+    let to = allocate()?;
     noise::fill(stream, &from, std::iter::once(0..len))?;
     let time = time_of(stream, measure_for, || stream.copy(&from, &to, 0..len))?;
     Ok(2.0 * len as f64 / time.as_secs_f64())
@@ -72,7 +74,8 @@ fn copy_rate(stream: &Stream, measure_for: Duration) -> Result<f64> {
 
 /// On random values, as a model has: zeros draw less power, and so run faster.
 fn matrix_rate(stream: &Arc<Stream>, measure_for: Duration) -> Result<f64> {
-    let (blas, mut best) = (Blas::new(stream)?, 0.0_f64);
+    let blas = Blas::new(stream)?;
+    let mut best = 0.0_f64;
     for size in MATRIX_SIZES {
         let mut loader = CudaLoader::new(
             stream,
@@ -82,7 +85,9 @@ fn matrix_rate(stream: &Arc<Stream>, measure_for: Duration) -> Result<f64> {
         let input = loader.linear(&Tensor::random("input", &[size, size]).into())?.memory;
         let weights = loader.linear(&Tensor::random("weights", &[size, size]).into())?.memory;
         let out = loader.buffer(Rows::Tokens, size)?.memory;
-        let (input, weights, out) = (&input, &weights, &out);
+        let input = &input;
+        let weights = &weights;
+        let out = &out;
         let matmul = Matmul {
             input,
             weights,

@@ -26,9 +26,9 @@ pub struct Timing {
 pub struct Figures {
     /// More than one for a prompt that is cut into chunks.
     pub steps: usize,
-    /// Of the largest step.
+    /// The tokens of the largest step.
     pub step_tokens: usize,
-    /// Of all steps together.
+    /// The time of all steps together.
     pub total_seconds: f64,
     pub step_seconds: f64,
     pub tokens_per_second: f64,
@@ -48,7 +48,7 @@ pub struct KernelFigures {
     #[serde(flatten)]
     pub gemm: Option<Gemm>,
     pub launches: f64,
-    /// Of those launches together, as are the bytes and operations.
+    /// The time of those launches together. The bytes and operations are also their sums.
     pub seconds: f64,
     #[serde(flatten)]
     pub work: Work,
@@ -67,10 +67,10 @@ pub struct Work {
 #[derive(Default)]
 pub(super) struct Totals {
     pub time: Duration,
-    /// Of each step.
+    /// These two have an entry for each step.
     pub tokens: Vec<usize>,
     pub costs: Vec<Cost>,
-    /// Of each layer with experts, in each step.
+    /// An entry for each layer with experts, in each step.
     pub experts_in_use: Vec<usize>,
     kernels: Vec<KernelTime>,
 }
@@ -92,7 +92,8 @@ impl Totals {
     pub fn figures(&self, ceilings: Option<Ceilings>) -> Figures {
         let steps = self.tokens.len() as f64;
         let work = |cost: Cost, time: Duration| {
-            let (bytes, flops) = (cost.bytes as f64, cost.flops as f64);
+            let bytes = cost.bytes as f64;
+            let flops = cost.flops as f64;
             let seconds = time.as_secs_f64();
             Work {
                 bytes: bytes / steps,

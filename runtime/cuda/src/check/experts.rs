@@ -75,7 +75,8 @@ impl Reference {
             Activation::Geglu => unreachable!("`Specs::of` refuses experts with GELU"),
             Activation::ClampedSwiglu { alpha, limit } => {
                 let limit = f64::from(limit);
-                let (gate, up) = (gate.min(limit), up.clamp(-limit, limit));
+                let gate = gate.min(limit);
+                let up = up.clamp(-limit, limit);
                 gate / (1.0 + (-f64::from(alpha) * gate).exp()) * (up + 1.0)
             }
         };

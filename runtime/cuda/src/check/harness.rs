@@ -166,7 +166,8 @@ pub(super) fn compare(got: &[f64], wanted: &[f64], width: usize, absolute: f64) 
             || (got.is_nan() && wanted.is_nan())
     };
     if let Some(index) = got.iter().zip(wanted).position(|pair| !is_close(pair)) {
-        let (row, column) = (index / width, index % width);
+        let row = index / width;
+        let column = index % width;
         bail!("row {row}, column {column} is {:.5}, not {:.5}", got[index], wanted[index]);
     }
     Ok(())

@@ -89,7 +89,8 @@ fn steps(plan: &ModelPlan) -> Vec<Step> {
 
 /// With two steps in flight.
 fn run(device: &mut dyn Device, steps: &[Step], replayed: bool) -> Result<Samples> {
-    let (mut all, mut samples) = (Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut samples = Vec::new();
     device.submit(&steps[0])?;
     for index in 0..steps.len() {
         steps.get(index + 1).map_or(Ok(()), |next| device.submit(next))?;
@@ -139,7 +140,8 @@ fn expect_same(got: &Samples, wanted: &Samples) -> Result<()> {
 fn expect_close(got: &Samples, wanted: &Samples, plan: &ModelPlan) -> Result<()> {
     // The likeliest tokens are compared by their logprobs alone, since close ones may swap places.
     let figures = |samples: &Samples| -> Option<(Vec<_>, Vec<_>)> {
-        let (mut tokens, mut figures) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut figures = Vec::new();
         for sample in samples {
             let Sample { token, logprobs } = sample.clone()?;
             let logprobs = logprobs?;
@@ -156,8 +158,8 @@ fn expect_close(got: &Samples, wanted: &Samples, plan: &ModelPlan) -> Result<()>
         wanted.0
     );
     let errors = got.1.iter().zip(&wanted.1).map(|(a, b)| (a - b).abs());
-    let (mean, largest) =
-        (errors.clone().sum::<f32>() / got.1.len() as f32, errors.fold(0.0, f32::max));
+    let mean = errors.clone().sum::<f32>() / got.1.len() as f32;
+    let largest = errors.fold(0.0, f32::max);
     tracing::debug!("logprobs are off by {mean} on average, and {largest} at most");
     // Rounding can give a token another expert, which changes its own row by more than that.
     ensure!(

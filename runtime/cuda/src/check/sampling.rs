@@ -102,7 +102,8 @@ fn add_case(
     vocab: usize,
     last_samples: &mut [u32],
 ) {
-    let (row, mask) = (step.logit_rows.len(), Some(step.masks.len()));
+    let row = step.logit_rows.len();
+    let mask = Some(step.masks.len());
     let slot = (SLOTS - 1 - row) as u32;
     let processors = match processing {
         Processing::None | Processing::Target(_) => None,
@@ -113,7 +114,8 @@ fn add_case(
         Processing::After(rank) => {
             step.inputs[row] = Input::LastSample(slot);
             last_samples[slot as usize] = peak(rank, vocab);
-            let (mut words, banned) = (vec![u32::MAX; mask_words(vocab)], peak(0, vocab));
+            let mut words = vec![u32::MAX; mask_words(vocab)];
+            let banned = peak(0, vocab);
             words[banned as usize / 32] ^= 1 << (banned % 32);
             step.masks.extend(words);
             let first = step.token_entries.len();
@@ -148,7 +150,8 @@ pub(super) fn sample(harness: &mut Harness) -> Result<()> {
         logits.iter().flat_map(|row| row.iter().chain(&padding)).copied().collect();
     harness.kernels.stream.write(&rows, &buffer.memory)?;
 
-    let (mut step, mut last_samples) = (harness.step_of(&[(0, cases.len())]), [0; SLOTS]);
+    let mut step = harness.step_of(&[(0, cases.len())]);
+    let mut last_samples = [0; SLOTS];
     cases.iter().for_each(|&case| add_case(&mut step, case, vocab, &mut last_samples));
     let expect = |(logits, row): (&Vec<f32>, _)| Expected::of(logits, &step, row, &last_samples);
     let expected: Vec<_> = logits.iter().zip(&step.logit_rows).map(expect).collect();

@@ -56,7 +56,9 @@ impl Blas {
     pub fn multiply(&self, matmul: &Matmul) -> Result<()> {
         let &Matmul { input, weights, out, out_is_f32, rows, inputs, outputs } = matmul;
         let (out_type, out_size) = if out_is_f32 { (CUDA_R_32F, 4) } else { (CUDA_R_16BF, 2) };
-        let (m, n, k) = (i32::try_from(outputs)?, i32::try_from(rows)?, i32::try_from(inputs)?);
+        let m = i32::try_from(outputs)?;
+        let n = i32::try_from(rows)?;
+        let k = i32::try_from(inputs)?;
         let operands = [
             weights.range(0, outputs * inputs * 2),
             input.range(0, rows * inputs * 2),
@@ -65,7 +67,8 @@ impl Blas {
         let gemm = Gemm { m: rows, n: outputs, k: inputs, output_is_f32: out_is_f32 };
         let handle = self.handle;
         issue_or_record(Operation::Gemm(gemm), operands, move |[weights, input, out]| {
-            let (one, zero) = (1.0_f32, 0.0_f32);
+            let one = 1.0_f32;
+            let zero = 0.0_f32;
             // cuBLAS is column-major, so to it this is outᵀ = weights · inputᵀ.
             // SAFETY: the three ranges are checked, and the two factors are read before it returns.
             unsafe {

@@ -131,7 +131,8 @@ impl Gpu {
         );
         let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let l2_cache_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize;
-        let (nvrtc, cublas) = (libraries::nvrtc()?, libraries::cublas()?);
+        let nvrtc = libraries::nvrtc()?;
+        let cublas = libraries::cublas()?;
         libraries::check_against_driver("NVRTC", &nvrtc, driver.version)?;
         libraries::check_against_driver("cuBLAS", &cublas, driver.version)?;
         ensure!(

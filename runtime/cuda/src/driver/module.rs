@@ -76,7 +76,8 @@ impl Module {
         let handle = handle.or_cannot(format_args!("load the kernel {name}"))?;
         if self.gpu.info().driver.version >= DESCRIBES_PARAMETERS {
             let size_at = |index| {
-                let (mut offset, mut size) = (0, 0);
+                let mut offset = 0;
+                let mut size = 0;
                 // SAFETY: the function is alive, and the pointers are to locals.
                 let status =
                     unsafe { sys::cuFuncGetParamInfo(handle, index, &mut offset, &mut size) };

@@ -118,7 +118,8 @@ impl Comm {
         own: &DeviceMemory,
         count: usize,
     ) -> Result<()> {
-        let ((own, all), stream) = (self.ranges(own, all, count), stream.handle.cast());
+        let (own, all) = self.ranges(own, all, count);
+        let stream = stream.handle.cast();
         // SAFETY: the ranges are checked, and the communicator and the stream are alive.
         let status = unsafe {
             sys::ncclReduceScatter(all, own, count, ncclBfloat16, ncclSum, self.handle, stream)

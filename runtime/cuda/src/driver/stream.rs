@@ -41,7 +41,7 @@ impl Stream {
         unsafe { stream::synchronize(self.handle) }.or_cannot(FINISH)
     }
 
-    /// Starts copying `from`, which is [`Pinned`](super::Pinned) memory.
+    /// Starts copying `from`, which is [`Pinned`](super::memory::Pinned) memory.
     ///
     /// # Safety
     /// `from` must not be touched until the stream has passed this point.
@@ -51,7 +51,7 @@ impl Stream {
             .or_cannot("copy to the GPU")
     }
 
-    /// Starts filling `to`, which is [`Pinned`](super::Pinned) memory.
+    /// Starts filling `to`, which is [`Pinned`](super::memory::Pinned) memory.
     ///
     /// # Safety
     /// `to` must not be touched until the stream has passed this point.
@@ -87,7 +87,8 @@ impl Stream {
     /// Copies the start of `from` over a range of `to`.
     pub fn copy(&self, from: &DeviceMemory, to: &DeviceMemory, range: Range<usize>) -> Result<()> {
         let len = range.len();
-        let (from, to) = (from.range(0, len), to.range(range.start, len));
+        let from = from.range(0, len);
+        let to = to.range(range.start, len);
         // SAFETY: the ranges are checked.
         unsafe { result::memcpy_dtod_async(to, from, len, self.handle) }
             .or_cannot("copy within the GPU")
