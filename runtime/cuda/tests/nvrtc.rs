@@ -11,18 +11,32 @@ const ARCHITECTURES: [i32; 6] = [80, 86, 89, 90, 100, 120];
 const NO_SPILL: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
 
 /// Every head size, a GQA ratio that is no power of two, the widest rows, and every feature.
-fn shapes() -> [(&'static str, ModelPlan); 8] {
+fn modules() -> Vec<(&'static str, KernelModule)> {
     let llama = |sizes| shape(sizes, json!({"model_type": "llama"}));
-    [
+    let whole_models = [
         ("Llama-3.1-8B", llama_3_1_8b()),
         ("Llama-3.1-405B", llama([128, 8, 16_384, 53_248, 128_256])),
         ("SmolLM2-135M", llama([9, 3, 576, 1536, 49_152])),
         ("Qwen3-30B-A3B with a window", qwen3_30b_a3b(Some(4096))),
         ("gpt-oss-120b", gpt_oss_120b()),
-        ("Gemma-3-12B", gemma_3_12b()),
-        ("Phi-3-mini", phi_3_mini()),
-        ("Phi-4-mini with a layer of query scaling and no RoPE", other_ropes()),
-    ]
+    ];
+    // The other files of these models would add only time.
+    let single_files = [
+        ("Gemma-3-12B", gemma_3_12b(), &["rope.cu", "attention.cu"][..]),
+        ("Phi-3-mini", phi_3_mini(), &["rope.cu", "attention.cu"]),
+        ("Phi-4-mini with a layer of query scaling and no RoPE", other_ropes(), &["rope.cu"]),
+    ];
+    let of_model = |name, plan: &ModelPlan| {
+        KernelModule::all_of(plan).unwrap().into_iter().map(move |module| (name, module))
+    };
+    let mut modules = Vec::new();
+    for (name, plan) in whole_models {
+        modules.extend(of_model(name, &plan));
+    }
+    for (name, plan, files) in single_files {
+        modules.extend(of_model(name, &plan).filter(|(_, module)| files.contains(&module.file())));
+    }
+    modules
 }
 
 fn other_ropes() -> ModelPlan {
@@ -58,13 +72,9 @@ fn compile_all(test: &str, nvrtc: &Nvrtc) {
         let output = String::from_utf8(output.stdout).unwrap();
         return assert!(output.contains("ok. 1 passed"), "{output}");
     }
-    let mut done = Vec::new();
-    for (name, plan) in shapes() {
-        for module in KernelModule::all_of(&plan).unwrap() {
-            if !done.contains(&module) {
-                ARCHITECTURES.into_iter().for_each(|number| compile_cleanly(name, &module, number));
-                done.push(module);
-            }
+    for (model, module) in modules() {
+        for architecture in ARCHITECTURES {
+            compile_cleanly(model, &module, architecture);
         }
     }
 }

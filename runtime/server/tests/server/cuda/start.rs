@@ -37,7 +37,8 @@ fn what_cannot_work_is_one_line_that_names_the_cause() {
             None,
             "weights need 256.57 MiB, and the GPU has 200.00 MiB free",
         ),
-        ("MEMORY", &mib(260), real, None, "free, and"),
+        ("MEMORY", &mib(260), real, None, "the model needs a GPU of at least"),
+        ("MEMORY", &mib(400), real, Some("--max-num-batched-tokens=32768"), "free, and"),
         ("MEMORY", &mib(1024), small, Some("--gpu-memory-utilization=0.05"), "allows 51.20 MiB"),
         ("MEMORY", &mib(1024), small, Some("--kv-cache-memory-bytes=1Gi"), "free beside the model"),
     ] {
