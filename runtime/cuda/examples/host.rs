@@ -62,7 +62,7 @@ impl Host {
         let scheduler = Scheduler::new(limits, &plan.cache_layout().groups);
         let step = Step::default();
         let mut host = Self { load, scheduler, device, step, requests: 0 };
-        while host.scheduler.usage().idle_blocks + host.scheduler.usage().held_blocks
+        while host.scheduler.usage().evictable_blocks + host.scheduler.usage().used_blocks
             < limits.num_blocks
         {
             host.add(1)?;
