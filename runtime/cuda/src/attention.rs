@@ -127,10 +127,10 @@ impl Planner {
         for index in 0..whole {
             let item = self.items[index];
             let tiles = item.key_tiles(self.tile_keys);
-            let parts = tiles.div_ceil(share);
-            if parts == 1 {
+            if tiles <= share {
                 continue;
             }
+            let parts = tiles.div_ceil(share);
             let start =
                 |part: usize| item.first_key + (tiles * part / parts * self.tile_keys) as u32;
             let mut pieces = (0..parts).map(|part| WorkItem {

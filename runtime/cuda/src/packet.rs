@@ -12,8 +12,8 @@
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use inferrum_engine::{
-    BLOCK_SIZE, CacheGroup, GroupTables, Input, MAX_STEP_TOKEN_ENTRIES, MAX_TOP_LOGPROBS, Step,
-    mask_words,
+    BLOCK_SIZE, BlockId, CacheGroup, GroupTables, Input, MAX_STEP_TOKEN_ENTRIES, MAX_TOP_LOGPROBS,
+    Step, mask_words,
 };
 use inferrum_model::{AttentionSpec, MoeSpec};
 
@@ -326,18 +326,16 @@ impl Encoder {
     }
 
     fn validate_tables(&self, step: &Step, num_blocks: usize) -> Result<()> {
+        let end = BlockId::try_from(num_blocks)?;
         for (index, &group) in self.shape.groups.iter().enumerate() {
             let tables = tables_of(step, index);
             ensure!(
                 tables.kv_slots.len() == step.num_tokens() && covers_spans(tables, group, step),
                 "a step's block tables do not cover its spans"
             );
-            // The rows' KV slots are in these blocks.
-            let highest = tables.blocks.iter().copied().max();
-            ensure!(
-                highest.is_none_or(|block| (block as usize) < num_blocks),
-                "a step names a block that does not exist"
-            );
+            // The rows' KV slots are in these blocks. Unlike `all`, a fold is vectorised.
+            let exist = tables.blocks.iter().fold(true, |exist, &block| exist & (block < end));
+            ensure!(exist, "a step names a block that does not exist");
         }
         Ok(())
     }
@@ -389,7 +387,7 @@ fn write<T: Pod>(
 
 #[cfg(test)]
 mod tests {
-    use inferrum_engine::{BlockId, BlockTable, RowProcessors, Sampling};
+    use inferrum_engine::{BlockTable, RowProcessors, Sampling};
     use inferrum_model::{Config, Rank};
     use serde_json::json;
 
