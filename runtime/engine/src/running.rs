@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kv_cache::{KvCache, PrefixHit, SequenceBlocks};
+use crate::kv_cache::{KvCache, OutOfBlocks, PrefixHit, SequenceBlocks};
 use crate::sequence::Sequence;
 use crate::{Event, Input, LogitRow, MAX_STEPS_IN_FLIGHT, RequestId, Sample, Sampling, Slot, Step};
 
@@ -32,6 +32,8 @@ pub(crate) struct Running {
     pub last_step: u64,
     /// Whether it started from blocks in the prefix cache, or imported some.
     pub has_reused: bool,
+    /// While it imports: the tokens that it will have once the import is done.
+    pub import_end: usize,
     /// Tokens whose KV is in the cache, or will be once the steps in flight have run.
     scheduled: usize,
     /// Indexed by the step's number, modulo the length.
@@ -43,6 +45,7 @@ impl Running {
         Self {
             slot,
             last_step: 0,
+            import_end: 0,
             has_reused: hit.num_tokens > 0,
             scheduled: hit.num_tokens,
             in_flight: Default::default(),
@@ -77,7 +80,7 @@ impl Running {
     }
 
     /// Adds its next chunk to the step, if it has one, with at most `max_tokens` rows and
-    /// `max_logit_rows`. Neither is 0. False if the pool lacks the blocks.
+    /// `max_logit_rows`. Neither is 0.
     pub fn schedule(
         &mut self,
         max_tokens: usize,
@@ -85,7 +88,7 @@ impl Running {
         cache: &mut KvCache,
         step: &mut Step,
         step_number: u64,
-    ) -> bool {
+    ) -> Result<(), OutOfBlocks> {
         let start = self.scheduled;
         let num_tokens = start + self.num_new_tokens();
         let mut end = num_tokens.min(start + max_tokens);
@@ -96,16 +99,14 @@ impl Running {
         if end > start && end == self.len() && !self.sequence.processors_fit(end, step) {
             end -= 1;
         }
-        if !cache.allocate(&mut self.blocks, end, num_tokens) {
-            return false;
-        }
+        cache.allocate(&mut self.blocks, end, num_tokens)?;
         if end > start {
             *self.in_step(step_number) = self.push_rows(start..end, step);
             self.scheduled = end;
             self.last_step = step_number;
             self.cache_full_blocks(cache);
         }
-        true
+        Ok(())
     }
 
     /// Appends the rows, with logit rows for those that score the prompt or end the sequence so far.
@@ -169,7 +170,7 @@ impl Running {
 
     /// Goes on after the blocks that an import has filled.
     pub fn resume_after_import(&mut self, cache: &mut KvCache) {
-        self.scheduled = self.sequence.importable();
+        self.scheduled = self.import_end;
         self.has_reused = true;
         self.cache_full_blocks(cache);
     }

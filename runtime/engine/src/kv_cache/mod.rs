@@ -30,10 +30,14 @@ const MIN_NODES: usize = 1 << 16;
 pub(crate) struct PrefixHit {
     pub num_tokens: usize,
     /// The length of the longest prefix that the tree knows, whether or not it has its blocks.
-    known_tokens: usize,
+    pub known_tokens: usize,
     node: NodeId,
     tables: Vec<BlockTable>,
 }
+
+/// The pool cannot give a sequence the blocks that it needs.
+#[derive(Debug)]
+pub(crate) struct OutOfBlocks;
 
 /// One sequence's references into the cache. They must be returned with [`KvCache::free`].
 pub(crate) struct SequenceBlocks {
@@ -174,25 +178,24 @@ impl KvCache {
     }
 
     /// Extends the tables of sliding windows to `chunk_end` tokens, and the others to `num_tokens`.
-    /// False if the pool runs out first. The sequence then keeps what it got.
+    /// If the pool runs out first, the sequence keeps what it got.
     #[inline]
     pub fn allocate(
         &mut self,
         blocks: &mut SequenceBlocks,
         chunk_end: usize,
         num_tokens: usize,
-    ) -> bool {
+    ) -> Result<(), OutOfBlocks> {
         for table in &mut blocks.tables {
             let wanted = match table.group {
                 CacheGroup::Full => num_tokens,
                 CacheGroup::Window(_) => chunk_end,
             };
             while table.end_block() * BLOCK_SIZE < wanted {
-                let Some(block) = self.allocate_block() else { return false };
-                table.blocks.push(block);
+                table.blocks.push(self.allocate_block().ok_or(OutOfBlocks)?);
             }
         }
-        true
+        Ok(())
     }
 
     fn allocate_block(&mut self) -> Option<BlockId> {

@@ -28,7 +28,7 @@ fn compute(
     let mut blocks = cache.acquire(cache.lookup(&tokens), tokens.len());
     for index in blocks.num_cached..fills.len() {
         let end = (index + 1) * BLOCK_SIZE;
-        if !cache.allocate(&mut blocks, end, end) {
+        if cache.allocate(&mut blocks, end, end).is_err() {
             assert_eq!(cache.num_used(), cache.limits.num_blocks);
             break;
         }

@@ -123,8 +123,14 @@ impl Connector {
         }
     }
 
-    /// Starts the transfer of a sequence that has just been admitted, if it needs one.
-    pub fn on_admitted(&mut self, running: &mut Running, cache: &mut KvCache) -> Option<Event> {
+    /// Starts the transfer of a sequence that has just been admitted, if it needs one. The prefix
+    /// cache has seen its first `known` tokens before.
+    pub fn on_admitted(
+        &mut self,
+        running: &mut Running,
+        known: usize,
+        cache: &mut KvCache,
+    ) -> Option<Event> {
         let id = running.sequence.id;
         let mut transfer = Transfer { id, pinned: Vec::new(), next_block: 0, is_orphaned: false };
         let cached = running.num_scheduled();
@@ -134,11 +140,12 @@ impl Connector {
                 None
             }
             KvTransfer::Import { .. } if running.sequence.imports_after(cached) => {
-                let imported = running.sequence.importable();
+                let imported = import_end(&running.sequence, cached, known);
+                running.import_end = imported;
                 let len = running.sequence.tokens.len();
                 cache.slide_windows(&mut running.blocks, imported);
-                let is_allocated = cache.allocate(&mut running.blocks, len, len);
-                assert!(is_allocated, "admission has checked that there is room");
+                let allocated = cache.allocate(&mut running.blocks, imported + 1, len);
+                allocated.expect("admission has checked that there is room");
                 let indices = cached / BLOCK_SIZE..imported / BLOCK_SIZE;
                 let blocks = transfer.pin(running, indices, imported, cache);
                 self.transfers.push(transfer);
@@ -220,16 +227,27 @@ fn imports(running: &[Box<Running>]) -> impl Iterator<Item = &Running> {
     running.iter().map(Box::as_ref).filter(|running| running.sequence.is_importing())
 }
 
+/// Where the import of a sequence ends: usually just before its last token.
+///
+/// But an import brings only its last window. If the sequence branches off a known prefix whose
+/// window is missing, as after a system prompt, then later requests are likely to branch there too.
+/// So the import ends at the branch, provided that leaves the smaller part to compute.
+fn import_end(sequence: &Sequence, cached: usize, branch: usize) -> usize {
+    if branch - cached >= sequence.tokens.len() - branch { branch } else { sequence.importable() }
+}
+
 /// Whether `import` will cache so much of `sequence` that it needs no import of its own, or at least
 /// `min_tokens` more than the `cached` tokens that it has now.
 fn is_worth_awaiting(import: &Running, sequence: &Sequence, cached: usize) -> bool {
     let Some(KvTransfer::Import { min_tokens }) = sequence.kv_transfer else { return false };
-    let coming = &import.sequence.tokens[..import.sequence.importable()];
+    let coming = &import.sequence.tokens[..import.import_end];
     let wanted = &sequence.tokens[..sequence.importable()];
     let shared = coming.iter().zip(wanted).take_while(|(a, b)| a == b).count();
-    let shared = shared / BLOCK_SIZE * BLOCK_SIZE;
-    // An import brings only its last window, which may start too late for a shorter prefix.
+    let shared = cached.max(shared / BLOCK_SIZE * BLOCK_SIZE);
+    // An import brings only its last window, which may start too late for a shorter prefix. It is
+    // then worth awaiting only as the branch at which the sequence's own import will end.
     let mut tables = import.blocks.tables().iter();
     let can_resume = tables.all(|table| table.first_block <= table.group.first_block(shared));
-    can_resume && (shared > cached + min_tokens || !sequence.imports_after(shared))
+    let is_of_use = can_resume || import_end(sequence, cached, shared) == shared;
+    is_of_use && (shared > cached + min_tokens || !sequence.imports_after(shared))
 }

@@ -15,7 +15,7 @@ mod load;
 use std::collections::VecDeque;
 
 use self::connector::Connector;
-use crate::kv_cache::{KvCache, PrefixHit, SequenceBlocks};
+use crate::kv_cache::{KvCache, OutOfBlocks, PrefixHit, SequenceBlocks};
 use crate::running::{Outcome, Running};
 use crate::sequence::Sequence;
 use crate::{
@@ -148,15 +148,13 @@ impl Scheduler {
                 break;
             }
             let running = &mut self.running[index];
-            if running.schedule(tokens_left, logit_rows_left, &mut self.cache, step, step_number) {
-                index += 1;
-                continue;
-            }
-            pool_is_short = true;
-            if self.should_wait_for_blocks(index) {
-                index += 1;
-            } else {
-                self.preempt(self.running.len() - 1);
+            let scheduled =
+                running.schedule(tokens_left, logit_rows_left, &mut self.cache, step, step_number);
+            pool_is_short |= scheduled.is_err();
+            match scheduled {
+                Ok(()) => index += 1,
+                Err(OutOfBlocks) if self.should_wait_for_blocks(index) => index += 1,
+                Err(OutOfBlocks) => self.preempt(self.running.len() - 1),
             }
         }
         let has_work = step.num_tokens() > 0;
@@ -259,8 +257,10 @@ impl Scheduler {
             Event::Admitted { cached_tokens: hit.num_tokens, evicted_blocks }
         };
         self.events.push((id, event));
+        let known_tokens = hit.known_tokens;
         let mut running = Running::new(sequence, slot, hit, &mut self.cache);
-        if let Some(event) = self.connector.on_admitted(&mut running, &mut self.cache) {
+        if let Some(event) = self.connector.on_admitted(&mut running, known_tokens, &mut self.cache)
+        {
             self.events.push((id, event));
         }
         self.running.push(Box::new(running));

@@ -162,10 +162,42 @@ fn a_failed_import_resumes_from_the_window_that_it_had_skipped() {
 #[test]
 fn a_request_waits_for_another_import_only_if_its_window_is_of_use() {
     let mut rig = Rig::with_groups(LIMITS, HYBRID);
-    let prompts = [0..200, 0..200, 0..150].map(|shared| shared.chain([7; 4]));
+    // The third shares too little for its own import to end at the branch.
+    let prompts =
+        [(200, 4), (200, 4), (64, 90)].map(|(shared, own)| (0..shared).chain(vec![7; own]));
     let ids = prompts.map(|prompt| rig.add(importing(prompt)));
     assert!(!rig.turn());
     assert_eq!(ids.map(|id| rig.outcomes[&id].imported), [12 + 4, 0, 9 + 4]);
     rig.run_to_end();
     assert_eq!(rig.outcomes[&ids[1]].cached_tokens, Some(192));
+}
+
+#[test]
+fn a_system_prompt_that_came_in_an_import_hits_from_its_third_request_on() {
+    let limits = Limits {
+        num_blocks: 200,
+        max_num_seqs: 8,
+        max_num_batched_tokens: 32,
+        prefix_caching: true,
+    };
+    for own_tokens in [35, 100] {
+        for is_burst in [false, true] {
+            let mut rig = Rig::with_groups(limits, &[CacheGroup::Full, CacheGroup::Window(16)]);
+            let requests = [1000, 2000, 3000, 4000]
+                .map(|own| importing((0..320).chain(own..own + own_tokens)));
+            for request in &requests {
+                rig.add(request.clone());
+                if !is_burst {
+                    rig.run_to_end();
+                }
+            }
+            rig.run_to_end();
+            let cached =
+                Vec::from_iter(rig.outcomes.values().map(|one| one.cached_tokens.unwrap()));
+            assert_eq!(cached, [0, 0, 320, 320], "{own_tokens}, {is_burst}");
+            for (outcome, request) in rig.outcomes.values().zip(&requests) {
+                assert_eq!(outcome.tokens, expected(request));
+            }
+        }
+    }
 }
