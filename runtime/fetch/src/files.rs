@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use inferrum_model::{
-    CHAT_TEMPLATE_FILE, CONFIG_FILE, GENERATION_CONFIG_FILE, SPECIAL_TOKENS_FILE,
-    TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, shard_names,
+    ADDITIONAL_TEMPLATES_FOLDER, CHAT_TEMPLATE_FILE, CHAT_TEMPLATE_JSON_FILE, CONFIG_FILE,
+    GENERATION_CONFIG_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE,
+    WEIGHTS_FILE, WEIGHTS_INDEX_FILE, shard_names,
 };
 
 use crate::error::{Error, Result};
@@ -22,13 +23,10 @@ pub enum Contents {
 const OPTIONAL: [&str; 4] =
     [TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_FILE];
 
-/// Where `save_pretrained` puts each chat template that has a name.
-pub const TEMPLATE_FOLDER: &str = "additional_chat_templates";
-
 /// The chat templates that serving reads besides `chat_template.jinja`. They are asked for by name,
 /// so that a mirror which cannot list a folder gives the same prompts as the hub.
 const EXTRA_TEMPLATES: [&str; 3] = [
-    "chat_template.json",
+    CHAT_TEMPLATE_JSON_FILE,
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 ];
@@ -43,7 +41,7 @@ pub fn fixed_names() -> impl Iterator<Item = &'static str> {
 /// If so, it stays inside the model's folder.
 pub fn is_extra_template(path: &str) -> bool {
     match path.split_once('/') {
-        Some((TEMPLATE_FOLDER, name)) => is_word(name) && name.ends_with(".jinja"),
+        Some((ADDITIONAL_TEMPLATES_FOLDER, name)) => is_word(name) && name.ends_with(".jinja"),
         _ => EXTRA_TEMPLATES.contains(&path),
     }
 }

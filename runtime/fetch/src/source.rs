@@ -1,8 +1,7 @@
 //! What the MODEL argument refers to.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
-
-use anyhow::Context;
 
 use crate::ErrorKind::{InvalidSettings, NotFound};
 use crate::error::Result;
@@ -74,14 +73,16 @@ impl Source {
     async fn fetch_as(self, request: Request<'_>) -> anyhow::Result<PathBuf> {
         match self {
             Self::Folder(folder) => Ok(folder),
-            Self::Hub(model) => {
-                model.fetch(request).await.with_context(|| format!("cannot get {model}"))
-            }
-            Self::S3(model) => {
-                model.fetch(request).await.with_context(|| format!("cannot get {model}"))
-            }
+            Self::Hub(model) => model.fetch(request).await.map_err(|error| about(&model, error)),
+            Self::S3(model) => model.fetch(request).await.map_err(|error| about(&model, error)),
         }
     }
+}
+
+/// A model that the caller's check refuses could have been fetched, so it is only named.
+fn about(model: &impl Display, error: anyhow::Error) -> anyhow::Error {
+    let is_download = error.is::<crate::error::Error>();
+    error.context(if is_download { format!("cannot get {model}") } else { model.to_string() })
 }
 
 #[cfg(test)]

@@ -8,10 +8,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use crate::families::{self, Builder, Family};
+use crate::families::{Builder, Family};
 use crate::fields::Fields;
 use crate::files::{is_present, read_json};
 use crate::plan::ModelPlan;
+use crate::text_model::TextModel;
 use crate::weights::{Checkpoint, EMBEDDING, HEAD, RandomTensors, Tensor, TensorSource};
 
 pub const CONFIG_FILE: &str = "config.json";
@@ -48,8 +49,7 @@ impl Config {
 
     /// Refuses a config from which its family cannot build a plan.
     pub fn parse(json: &Map<String, Value>) -> Result<Self> {
-        let mut notes = Vec::new();
-        let (family, own) = text_model(Fields(json), &mut notes)?;
+        let TextModel { family, fields: own, notes } = TextModel::of(Fields(json))?;
         // A `null` replaces a default too, since it can mean "none".
         let mut fields: Map<_, _> = serde_json::from_value((family.defaults)())?;
         fields.extend(own);
@@ -72,10 +72,12 @@ impl Config {
         let mut used: HashSet<_> = plan.tensors().flat_map(Tensor::stored_names).collect();
         // A tied matrix may be stored under both names.
         used.extend([EMBEDDING, HEAD].map(|module| format!("{module}.weight")));
-        if let [first, others @ ..] = &checkpoint.left_over(&used)?[..] {
+        let skipped = checkpoint.left_over(&used)?;
+        if let Some(first) = skipped.first() {
             plan.notes.push(format!(
-                "skipping {first} and {} more tensors, which have no part in generating text",
-                others.len()
+                "skipping the tensors that {} does not use: {} in all, from {first} on",
+                self.family.architecture,
+                skipped.len()
             ));
         }
         Ok(plan)
@@ -106,56 +108,6 @@ impl Config {
         plan.notes.splice(..0, self.notes.iter().cloned());
         Ok(plan)
     }
-}
-
-/// The family of the model that generates text, and that model's fields.
-fn text_model(
-    config: Fields,
-    notes: &mut Vec<String>,
-) -> Result<(&'static Family, Map<String, Value>)> {
-    let architectures: Vec<String> = config.get("architectures")?.unwrap_or_default();
-    let architecture = architectures.first();
-    if let Some(family) = architecture.and_then(|name| families::find(name)) {
-        return Ok((family, config.0.clone()));
-    }
-    let model_type: Option<String> = config.get("model_type")?;
-    let Some(name) = architecture.or(model_type.as_ref()) else {
-        bail!("it has neither architectures nor model_type");
-    };
-    let text: Option<Map<String, Value>> = config.get("text_config")?;
-    let text_type = text.as_ref().and_then(|text| text.get("model_type")?.as_str());
-    // As in transformers, the type decides where the architecture is a trainer's own class.
-    let Some(family) = text_type.or(model_type.as_deref()).and_then(families::find) else {
-        bail!("the architecture {name} is not supported, only {}", families::architectures());
-    };
-    match text {
-        Some(text) => {
-            notes.push(format!("{name} is multimodal, and only its text model is served"));
-            Ok((family, inherit_from_wrapper(text, config)?))
-        }
-        None => {
-            if architecture.is_some() {
-                notes.push(format!("serving {name} as {}, by its model_type", family.architecture));
-            }
-            Ok((family, config.0.clone()))
-        }
-    }
-}
-
-/// A multimodal config keeps a few of the text model's fields at its top.
-fn inherit_from_wrapper(
-    mut text: Map<String, Value>,
-    wrapper: Fields,
-) -> Result<Map<String, Value>> {
-    for name in ["eos_token_id", "quantization_config"] {
-        if let Some(value) = wrapper.get::<Value>(name)? {
-            text.insert(name.to_owned(), value);
-        }
-    }
-    if wrapper.flag("tie_word_embeddings")? {
-        text.insert("tie_word_embeddings".to_owned(), true.into());
-    }
-    Ok(text)
 }
 
 fn refuse_other_quantization(family: &Family, config: Fields) -> Result<()> {

@@ -17,6 +17,7 @@ mod parallel;
 mod plan;
 mod python_json;
 mod rank;
+mod text_model;
 mod weights;
 
 pub use backend::{Backend, Delta, Kernels, Loader, Rows};

@@ -8,7 +8,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use inferrum_model::CONFIG_FILE;
+use inferrum_model::{ADDITIONAL_TEMPLATES_FOLDER, CONFIG_FILE};
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Method, Response, StatusCode};
@@ -21,7 +21,6 @@ use super::rate_limit::requested_wait;
 use super::token::Token;
 use crate::ErrorKind::{AccessDenied, NotFound, Unavailable};
 use crate::error::{Error, Remedy, Result};
-use crate::files::TEMPLATE_FOLDER;
 use crate::remote::{Body, Remote, RemoteFile, Timeouts, is_word, sha256, within};
 use crate::{environment, network};
 
@@ -210,9 +209,10 @@ impl Remote for Hub<'_> {
     /// Some mirrors have no `tree` route, and the hub allows far fewer requests to it. A failure is
     /// therefore only logged: the templates that serving reads are also asked for by name.
     async fn list_templates(&self) -> Vec<String> {
-        let listing = within::<Self, _>(self.timeouts().lookup, self.list(TEMPLATE_FOLDER)).await;
+        let listing =
+            within::<Self, _>(self.timeouts().lookup, self.list(ADDITIONAL_TEMPLATES_FOLDER)).await;
         listing
-            .inspect_err(|error| info!("cannot list {TEMPLATE_FOLDER}: {error}"))
+            .inspect_err(|error| info!("cannot list {ADDITIONAL_TEMPLATES_FOLDER}: {error}"))
             .unwrap_or_default()
     }
 

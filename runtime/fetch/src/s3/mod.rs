@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use futures_util::{StreamExt, TryStreamExt};
-use inferrum_model::CONFIG_FILE;
+use inferrum_model::{ADDITIONAL_TEMPLATES_FOLDER, CONFIG_FILE};
 use object_store::aws::AmazonS3;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ListResult, ObjectMeta, ObjectStore};
@@ -20,7 +20,6 @@ use crate::ErrorKind::{AccessDenied, InvalidSettings, NotFound};
 use crate::cache::Cache;
 use crate::environment::cache_home;
 use crate::error::{Error, Result};
-use crate::files::TEMPLATE_FOLDER;
 use crate::remote::{Body, Remote, RemoteFile, Timeouts, is_word, sha256};
 use crate::snapshot::{self, Request};
 use crate::{files, network};
@@ -115,7 +114,7 @@ impl Remote for Bucket<'_> {
     async fn pin(&mut self) -> Result<String> {
         let listing = self.list(self.prefix).await?;
         let mut objects = listing.objects;
-        let is_templates = |folder: &&Key| folder.filename() == Some(TEMPLATE_FOLDER);
+        let is_templates = |folder: &&Key| folder.filename() == Some(ADDITIONAL_TEMPLATES_FOLDER);
         if let Some(folder) = listing.common_prefixes.iter().find(is_templates) {
             objects.extend(self.list(folder).await?.objects);
         }
@@ -138,7 +137,11 @@ impl Remote for Bucket<'_> {
     }
 
     async fn list_templates(&self) -> Vec<String> {
-        self.objects.keys().filter(|name| name.starts_with(TEMPLATE_FOLDER)).cloned().collect()
+        self.objects
+            .keys()
+            .filter(|name| name.starts_with(ADDITIONAL_TEMPLATES_FOLDER))
+            .cloned()
+            .collect()
     }
 
     async fn find(&self, name: &str) -> Result<Option<RemoteFile>> {

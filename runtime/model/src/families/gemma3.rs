@@ -1,7 +1,7 @@
 //! Gemma 3: five windowed layers to one global, each kind with its own RoPE; norms before and after
 //! each block; GELU.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::common::{Builder, Family, Layer, RopeParameters, windows};
@@ -73,6 +73,10 @@ fn plan(model: &Builder) -> Result<ModelPlan> {
 /// Version 5 of `transformers` writes parameters for each layer type, and version 4 only two bases.
 fn rope(config: Fields, layer_type: &str, base: &str) -> Result<RopeParameters> {
     let by_type: Map<String, Value> = config.get("rope_parameters")?.unwrap_or_default();
+    ensure!(
+        by_type.keys().all(|key| key.ends_with("_attention")),
+        "rope_parameters must be given by layer type, as full_attention and sliding_attention"
+    );
     let mut parameters = RopeParameters(Fields(&by_type).get(layer_type)?.unwrap_or_default());
     parameters.set_default("rope_theta", config.0.get(base));
     Ok(parameters)

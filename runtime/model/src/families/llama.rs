@@ -1,7 +1,7 @@
 //! Llama: the plain decoder, from which the other families differ.
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::common::{Builder, Family};
 use crate::plan::{LayerPlan, ModelPlan};
@@ -10,9 +10,17 @@ pub(super) const FAMILY: Family = Family {
     architecture: "LlamaForCausalLM",
     model_types: &["llama"],
     quant_methods: &[],
-    defaults: || json!({}),
+    defaults,
     plan,
 };
+
+/// Multimodal configs leave out even the sizes, if they are these.
+fn defaults() -> Value {
+    json!({
+        "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008,
+        "num_hidden_layers": 32, "num_attention_heads": 32,
+    })
+}
 
 pub(super) fn plan(model: &Builder) -> Result<ModelPlan> {
     let rope = model.rope()?;

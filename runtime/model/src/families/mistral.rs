@@ -8,14 +8,18 @@ use crate::plan::{Attention, LayerPlan, ModelPlan};
 
 pub(super) const FAMILY: Family = Family {
     architecture: "MistralForCausalLM",
-    model_types: &["mistral", "mistral3"],
+    model_types: &["mistral", "ministral", "mistral3"],
     quant_methods: &[],
     defaults,
     plan,
 };
 
 fn defaults() -> Value {
-    json!({"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096})
+    json!({
+        "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072, "sliding_window": 4096,
+    })
 }
 
 fn plan(model: &Builder) -> Result<ModelPlan> {

@@ -35,6 +35,9 @@ const FAMILIES: &[Family] = &[
     smollm3::FAMILY,
 ];
 
+/// The multimodal wrappers that tie the head to the embedding unless their config says otherwise.
+pub(crate) const WRAPPERS_THAT_TIE: &[&str] = &["mistral3"];
+
 /// `name` is an entry of `architectures`, or a `model_type`.
 pub(crate) fn find(name: &str) -> Option<&'static Family> {
     // The first Llama checkpoints spell it LLaMA.

@@ -27,6 +27,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const EXCERPT_BYTES: usize = 4096;
 
 struct Entry {
+    stored_name: String,
     file: Arc<File>,
     data_start: u64,
     info: TensorInfo,
@@ -51,10 +52,17 @@ impl Checkpoint {
         let mut entries = BTreeMap::new();
         for shard in shards {
             let (file, data_start, header) = open_shard(&folder.join(shard))?;
-            entries.extend(header.tensors().into_iter().map(|(name, info)| {
-                let entry = Entry { file: Arc::clone(&file), data_start, info: info.clone() };
-                (names::canonical(&name), entry)
-            }));
+            for (stored_name, info) in header.tensors() {
+                let name = names::canonical(&stored_name);
+                if let Some(Entry { stored_name: other, .. }) = entries.get(&name) {
+                    ensure!(
+                        *other == stored_name,
+                        "the checkpoint has both {other} and {stored_name}, and either could be {name}"
+                    );
+                }
+                let file = Arc::clone(&file);
+                entries.insert(name, Entry { stored_name, file, data_start, info: info.clone() });
+            }
         }
         Ok(Self { entries })
     }
@@ -62,7 +70,7 @@ impl Checkpoint {
     /// Each tensor's name, and some bytes from its middle, in the order of the names. Training
     /// changes all of a tensor or none, so this tells checkpoints apart without reading them.
     pub fn excerpts(&self, mut visit: impl FnMut(&str, &[u8])) -> Result<()> {
-        for (name, Entry { file, data_start, info }) in &self.entries {
+        for (name, Entry { file, data_start, info, .. }) in &self.entries {
             let (start, end) = info.data_offsets;
             let mut bytes = vec![0; EXCERPT_BYTES.min(end - start)];
             let offset = data_start + ((start + end - bytes.len()) / 2) as u64;
@@ -119,7 +127,7 @@ impl Checkpoint {
     }
 
     fn offset(&self, name: &str, shape: &[usize]) -> Result<FileOffset> {
-        let Entry { file, data_start, info } = self.entry(name)?;
+        let Entry { file, data_start, info, .. } = self.entry(name)?;
         ensure!(
             info.shape == shape,
             "the tensor {name} has the shape {:?}, but config.json calls for {shape:?}",

@@ -5,13 +5,15 @@ pub(crate) const LAYERS: &str = "model.layers";
 pub(crate) const FINAL_NORM: &str = "model.norm";
 pub(crate) const HEAD: &str = "lm_head";
 
-/// Other places where checkpoints keep the text model, each with its usual name.
-const PREFIXES: [(&str, &str); 7] = [
+/// Other places where checkpoints keep the text model, each with its usual name. The first that
+/// matches counts.
+const PREFIXES: [(&str, &str); 8] = [
     // Multimodal models.
     ("model.language_model.", "model."),
     ("model.text_model.", "model."),
     ("language_model.model.", "model."),
     ("language_model.lm_head.", "lm_head."),
+    ("language_model.", "model."),
     // A base model that was saved without its head.
     ("embed_tokens.", "model.embed_tokens."),
     ("layers.", "model.layers."),
@@ -21,6 +23,12 @@ const PREFIXES: [(&str, &str); 7] = [
 /// Modules and buffers that hold nothing learned. Trainers and older versions of `transformers`
 /// save them.
 const DERIVED: [&str; 4] = ["rotary_emb", "inv_freq", "masked_bias", "_extra_state"];
+
+/// What `torch.compile` and distributed training put before every name. `transformers` does not load
+/// such a checkpoint either.
+const TRAINER_PREFIXES: [&str; 2] = ["_orig_mod.", "module."];
+/// What PEFT puts before the names of any adapter.
+const ADAPTER_PREFIX: &str = "base_model.";
 
 /// The name that a tensor has in a plain causal language model.
 pub(super) fn canonical(name: &str) -> String {
@@ -34,17 +42,18 @@ pub(super) enum Role {
     Decoder,
     /// It would change such a module's weights.
     Adapter,
-    /// It has no effect on generated text: a vision tower, a trainer's value head, a derived buffer.
+    /// The forward pass has no such module: a vision tower, a trainer's value head, a derived buffer.
     Unused,
 }
 
 /// `name` is canonical.
 pub(super) fn role(name: &str) -> Role {
+    let name = TRAINER_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
     let is_in = |module| name.strip_prefix(module).is_some_and(|rest: &str| rest.starts_with('.'));
-    if name.split('.').any(|part| part.starts_with("lora_")) {
-        Role::Adapter
-    } else if name.split('.').any(|part| DERIVED.contains(&part)) {
+    if name.split('.').any(|part| DERIVED.contains(&part) || part.starts_with("vision")) {
         Role::Unused
+    } else if name.starts_with(ADAPTER_PREFIX) || name.contains(".lora_") {
+        Role::Adapter
     } else if [EMBEDDING, LAYERS, FINAL_NORM, HEAD].into_iter().any(is_in) {
         Role::Decoder
     } else {

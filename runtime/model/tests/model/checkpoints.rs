@@ -96,6 +96,7 @@ fn tensors_that_cannot_change_an_answer_are_skipped_with_a_note() {
         "model.layers.0.mlp._extra_state",
         "v_head.summary.bias",
         "score.weight",
+        "vision_tower.encoder.q_proj.lora_A.weight",
         "vision_tower.vision_model.encoder.layers.0.mlp.fc1.bias",
     ] {
         let notes = plan_of_resaved(str::to_owned, &[name]).unwrap().notes;
@@ -110,6 +111,8 @@ fn tensors_that_could_change_an_answer_are_refused() {
         ("base_model.model.model.layers.0.mlp.up_proj.lora_B.weight", "merge the adapter"),
         ("model.embed_tokens.lora_embedding_A", "merge the adapter"),
         ("model.layers.0.self_attn.k_proj.ia3_l", "has no place"),
+        ("base_model.model.model.layers.0.self_attn.k_proj.ia3_l", "merge the adapter"),
+        ("norm.weight", "either could be model.norm.weight"),
         ("model.norm.bias", "has no place"),
         ("lm_head.bias", "has no place"),
     ] {
@@ -120,7 +123,13 @@ fn tensors_that_could_change_an_answer_are_refused() {
 
 #[test]
 fn the_text_model_is_found_under_each_prefix_that_transformers_writes() {
-    for prefix in ["", "model.language_model.", "language_model.model.", "model.text_model."] {
+    for prefix in [
+        "",
+        "model.language_model.",
+        "language_model.model.",
+        "language_model.",
+        "model.text_model.",
+    ] {
         let plan = plan_of_resaved(|name| name.replacen("model.", prefix, 1), &[]);
         assert_eq!(plan.unwrap().notes, [""; 0], "{prefix}");
     }

@@ -135,6 +135,31 @@ fn a_trainers_own_class_is_served_by_its_model_type() {
 }
 
 #[test]
+fn a_model_type_or_a_wrappers_rope_that_is_passed_over_is_noted() {
+    let notes = plan(json!({"model_type": "qwen2"})).notes;
+    assert!(notes[0].ends_with("its model_type is that of Qwen2ForCausalLM"), "{notes:?}");
+    let llava = plan(json!({
+        "architectures": ["LlavaForConditionalGeneration"], "text_config": {"model_type": "llama"},
+        "rope_scaling": {"type": "linear", "factor": 2},
+    }));
+    assert!(llava.notes[1].starts_with("rope_scaling is ignored"), "{:?}", llava.notes);
+    assert_eq!(llava.weight_bytes(Rank::ALONE) / 2, 6_738_415_616);
+}
+
+#[test]
+fn mistral_3_ties_its_head_unless_a_config_says_otherwise() {
+    for (wrapper, text, is_tied) in
+        [(None, None, true), (Some(false), None, false), (None, Some(false), false)]
+    {
+        let plan = plan(json!({
+            "architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3",
+            "tie_word_embeddings": wrapper, "text_config": {"tie_word_embeddings": text},
+        }));
+        assert_eq!(plan.head.is_none(), is_tied, "{wrapper:?}, {text:?}");
+    }
+}
+
+#[test]
 fn the_sparse_config_of_gemma_3_4b_has_its_published_size() {
     let published = json!({
         "architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3",
@@ -175,6 +200,9 @@ fn what_is_unsupported_or_senseless_is_refused_by_name() {
     for (changes, name) in [
         (json!({"architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
         (json!({"architectures": null, "model_type": "t5"}), "t5"),
+        (class("LlamaForSequenceClassification", json!({"model_type": "llama"})), "generate text"),
+        (json!({"is_causal": false}), "is_causal"),
+        (class("Gemma3ForCausalLM", json!({"rope_parameters": {"rope_type": "x"}})), "layer type"),
         (class("MllamaModel", json!({"text_config": {"model_type": "mllama"}})), "MllamaModel"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
         (json!({"quantization_config": {"quant_method": "mxfp4"}}), "mxfp4"),

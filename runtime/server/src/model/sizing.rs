@@ -46,8 +46,7 @@ impl Sizing {
         ensure!(
             held > 0,
             LoadError::Flag(format!(
-                "a KV cache of {} holds no block of {}; raise --kv-cache-memory-bytes",
-                HumanBytes((num_blocks * self.block_bytes) as u64),
+                "the KV cache holds no block of {}; raise --kv-cache-memory-bytes",
                 HumanBytes(self.bytes_for(BLOCK_SIZE))
             ))
         );

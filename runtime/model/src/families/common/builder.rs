@@ -38,6 +38,7 @@ impl<'a> Builder<'a> {
         for name in ["mlp_bias", "dual_chunk_attention_config", "llama_4_scaling"] {
             config.refuse(name)?;
         }
+        ensure!(config.get("is_causal")? != Some(false), "is_causal must not be false");
         let num_layers = config.size("num_hidden_layers", None)?;
         ensure!(
             num_layers <= MAX_LAYERS,

@@ -21,7 +21,7 @@ pub(crate) struct Family {
     pub model_types: &'static [&'static str],
     /// The values of `quantization_config.quant_method` that it reads.
     pub quant_methods: &'static [&'static str],
-    /// What `transformers` assumes for absent fields, where that differs from Llama.
+    /// What `transformers` assumes for absent fields, where the [`Builder`] would assume otherwise.
     pub defaults: fn() -> Value,
     pub plan: fn(&Builder) -> Result<ModelPlan>,
 }
