@@ -47,5 +47,7 @@ def check(host: Host, flags: Sequence[str], job: Job) -> str:
     report = run(job, host, [*flags, "--no-benchmarks"])
     require_success(report)
     if not report["checks"]:
-        raise Skipped("it needs several GPUs")
+        if "--checks=nccl" in flags:
+            raise Skipped("it needs several GPUs")
+        raise Failed("it ran no check")
     return "; ".join([f"{len(report['checks'])} checks", *report["warnings"]])

@@ -109,7 +109,7 @@ def experts_if_even(config: Config, tokens: int) -> float:
 
 
 def is_skewed(config: Config, timing: Timing) -> bool:
-    """Random weights can make all tokens alike, which then read the weights of a few experts."""
+    """Whether the step used so few experts that its time says little about a real model."""
     in_use: float | None = timing["experts_in_use"]
     if in_use is None:
         return False

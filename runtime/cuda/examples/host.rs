@@ -20,7 +20,8 @@ const OUTPUT_TOKENS: usize = 1024;
 const ROUNDS: usize = 9;
 const STEPS_A_ROUND: u32 = 256;
 const MAX_STEP: Duration = Duration::from_micros(100);
-const MAX_GROWTH: f64 = 12.0;
+/// For each load. Only the running sequences may add to a step's instructions.
+const MAX_GROWTH: [f64; 4] = [1.0, 12.0, 1.5, 1.5];
 
 #[derive(Clone, Copy)]
 struct Load {
@@ -168,9 +169,11 @@ fn main() -> Result<()> {
         );
     }
     ensure!(times[0] < MAX_STEP, "the first load's step takes more than {MAX_STEP:?}");
-    ensure!(
-        (0..LOADS.len()).all(|index| growth(index) <= MAX_GROWTH),
-        "ten times the load takes more than {MAX_GROWTH} times the instructions"
-    );
+    for (index, most) in MAX_GROWTH.into_iter().enumerate() {
+        ensure!(
+            growth(index) <= most,
+            "load {index} takes more than {most} times the instructions"
+        );
+    }
     Ok(())
 }

@@ -236,9 +236,10 @@ mod tests {
                 }
             }
             for span in &spans {
-                for query in span.rows.start * gqa_ratio..span.rows.end * gqa_ratio {
-                    let met = keys_met[query].clone().unwrap();
-                    let end = span.cached + query / gqa_ratio - span.rows.start + 1;
+                let of_span = &keys_met[span.rows.start * gqa_ratio..span.rows.end * gqa_ratio];
+                for (query, met) in of_span.iter().enumerate() {
+                    let met = met.clone().unwrap();
+                    let end = span.cached + query / gqa_ratio + 1;
                     let start = group.window().map_or(0, |window| end.saturating_sub(window));
                     prop_assert!(met.start as usize <= start);
                     prop_assert!((end..=span.cached + span.rows.len()).contains(&(met.end as usize)));
