@@ -6,8 +6,9 @@ use serde_json::{Map, Value};
 use crate::families::{self, Family, WRAPPERS_THAT_TIE};
 use crate::fields::Fields;
 
-/// How the names of classes end whose head does not predict the next token.
-const OTHER_TASKS: [&str; 4] = ["Classification", "QuestionAnswering", "RewardModel", "MaskedLM"];
+/// Parts of the names of classes that do not predict the next token.
+const OTHER_TASKS: [&str; 6] =
+    ["Classification", "QuestionAnswering", "Reward", "ForScore", "MaskedLM", "Bidirectional"];
 const TIED: &str = "tie_word_embeddings";
 
 pub(crate) struct TextModel {
@@ -25,14 +26,16 @@ impl TextModel {
             bail!("it has neither architectures nor model_type");
         };
         ensure!(
-            !OTHER_TASKS.iter().any(|task| name.ends_with(task)),
+            !OTHER_TASKS.iter().any(|task| name.contains(task)),
             "the architecture {name} is not supported: it does not generate text"
         );
         let by_architecture = architectures.first().and_then(|name| families::find(name));
         let by_type = model_type.as_deref().and_then(families::find);
         let whole = |family, notes| Self { family, fields: config.0.clone(), notes };
 
-        if let Some(family) = by_architecture {
+        // A wrapper may be given its text model's class, and a text model may keep a stale wrapper.
+        let is_flat = config.has("hidden_size") || !config.has("text_config");
+        if let Some(family) = by_architecture.filter(|_| is_flat) {
             let other = by_type.filter(|other| other.architecture != family.architecture);
             let note = other.map(|Family { architecture, .. }| {
                 format!("serving it as {name}, although its model_type is that of {architecture}")
@@ -41,7 +44,8 @@ impl TextModel {
         }
         if let Some(text) = config.get::<Map<String, Value>>("text_config")? {
             let by_text_type = Fields(&text).get::<String>("model_type")?;
-            let family = by_text_type.map_or(by_type, |name| families::find(&name));
+            let family =
+                by_text_type.map_or(by_type.or(by_architecture), |name| families::find(&name));
             return Self::inside(config, name, supported(family, name)?, text);
         }
         // As in transformers, the type decides where the architecture is a trainer's own class.

@@ -50,7 +50,10 @@ pub(super) enum Role {
 pub(super) fn role(name: &str) -> Role {
     let name = TRAINER_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
     let is_in = |module| name.strip_prefix(module).is_some_and(|rest: &str| rest.starts_with('.'));
-    if name.split('.').any(|part| DERIVED.contains(&part) || part.starts_with("vision")) {
+    // An adapter's own name follows `lora_A`, and may be anything.
+    let mut modules = name.split('.').take_while(|part| !part.starts_with("lora_"));
+    let is_vision = |module: &str| module.starts_with("vision") || module == "visual";
+    if modules.any(|module| DERIVED.contains(&module) || is_vision(module)) {
         Role::Unused
     } else if name.starts_with(ADAPTER_PREFIX) || name.contains(".lora_") {
         Role::Adapter

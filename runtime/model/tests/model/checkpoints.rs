@@ -96,6 +96,7 @@ fn tensors_that_cannot_change_an_answer_are_skipped_with_a_note() {
         "model.layers.0.mlp._extra_state",
         "v_head.summary.bias",
         "score.weight",
+        "model.visual.blocks.0.qkv.lora_A.default.weight",
         "vision_tower.encoder.q_proj.lora_A.weight",
         "vision_tower.vision_model.encoder.layers.0.mlp.fc1.bias",
     ] {
@@ -113,6 +114,7 @@ fn tensors_that_could_change_an_answer_are_refused() {
         ("model.layers.0.self_attn.k_proj.ia3_l", "has no place"),
         ("base_model.model.model.layers.0.self_attn.k_proj.ia3_l", "merge the adapter"),
         ("norm.weight", "either could be model.norm.weight"),
+        ("model.layers.0.mlp.up_proj.lora_A.vision_sft.weight", "merge the adapter"),
         ("model.norm.bias", "has no place"),
         ("lm_head.bias", "has no place"),
     ] {

@@ -147,6 +147,14 @@ fn a_model_type_or_a_wrappers_rope_that_is_passed_over_is_noted() {
 }
 
 #[test]
+fn a_wrapper_that_names_its_text_models_class_is_still_unwrapped() {
+    let text = json!({"num_hidden_layers": 3});
+    let changes =
+        json!({"architectures": ["Gemma3ForCausalLM"], "hidden_size": null, "text_config": text});
+    assert_eq!(plan(changes).layers.len(), 3);
+}
+
+#[test]
 fn mistral_3_ties_its_head_unless_a_config_says_otherwise() {
     for (wrapper, text, is_tied) in
         [(None, None, true), (Some(false), None, false), (None, Some(false), false)]
@@ -201,6 +209,7 @@ fn what_is_unsupported_or_senseless_is_refused_by_name() {
         (json!({"architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
         (json!({"architectures": null, "model_type": "t5"}), "t5"),
         (class("LlamaForSequenceClassification", json!({"model_type": "llama"})), "generate text"),
+        (class("LlamaForRewardModelWithGating", json!({"model_type": "llama"})), "generate text"),
         (json!({"is_causal": false}), "is_causal"),
         (class("Gemma3ForCausalLM", json!({"rope_parameters": {"rope_type": "x"}})), "layer type"),
         (class("MllamaModel", json!({"text_config": {"model_type": "mllama"}})), "MllamaModel"),

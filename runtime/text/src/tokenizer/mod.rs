@@ -68,7 +68,10 @@ impl Tokenizer {
             added.get(token).is_some_and(|it| it.special || it.content.starts_with(['<', '[']))
         };
         let all = self.encoder.get_vocab(true).into_values();
-        let mut tokens: Vec<_> = all.filter(|token| !is_marker(token)).collect();
+        let (markers, mut tokens): (Vec<_>, Vec<_>) = all.partition(is_marker);
+        if let Err(error) = self.check_in_vocabulary(&markers) {
+            tracing::warn!("{error}, so a prompt that contains it will be refused");
+        }
         // Those that the post-processor puts around every text.
         tokens.extend(self.encode("", true)?);
         self.check_in_vocabulary(&tokens)
