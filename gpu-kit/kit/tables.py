@@ -163,7 +163,6 @@ MODELS = [
             "num_hidden_layers": 32,
             "num_attention_heads": 32,
             "num_key_value_heads": 32,
-            "head_dim": 96,
             "max_position_embeddings": 131072,
             "rms_norm_eps": 1e-5,
             "rope_theta": 10000.0,
@@ -184,7 +183,6 @@ MODELS = [
             "num_hidden_layers": 32,
             "num_attention_heads": 24,
             "num_key_value_heads": 8,
-            "head_dim": 128,
             "partial_rotary_factor": 0.75,
             "max_position_embeddings": 131072,
             "rms_norm_eps": 1e-5,
@@ -296,6 +294,10 @@ class Scale:
             name: min(value, self.config_caps[name]) if name in self.config_caps else value
             for name, value in model.config.items()
         }
+        if "head_dim" not in config:
+            # The head size then follows from the hidden size, and must stay that of the real model.
+            head_dim = model.config["hidden_size"] // model.config["num_attention_heads"]
+            config["hidden_size"] = config["num_attention_heads"] * head_dim
         return {**config, "num_hidden_layers": layers or config["num_hidden_layers"]}
 
 

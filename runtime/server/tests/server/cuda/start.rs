@@ -40,7 +40,8 @@ fn what_cannot_work_is_one_line_that_names_the_cause() {
         ("MEMORY", &mib(260), real, None, "the model needs a GPU of at least"),
         ("MEMORY", &mib(400), real, Some("--max-num-batched-tokens=32768"), "free, and"),
         ("MEMORY", &mib(1024), small, Some("--gpu-memory-utilization=0.05"), "allows 51.20 MiB"),
-        ("MEMORY", &mib(1024), small, Some("--kv-cache-memory-bytes=1Gi"), "free beside the model"),
+        ("MEMORY", &mib(1024), small, Some("--kv-cache-memory-bytes=1Gi"), "beside the weights"),
+        ("MEMORY", &mib(1024), small, Some("--kv-cache-memory-bytes=1000Mi"), "beside the model"),
     ] {
         let emulator = Emulator::new().set(setting, value);
         for device in ["--device=cuda", "--device=auto"] {
