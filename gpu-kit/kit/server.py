@@ -106,7 +106,8 @@ def wait_for_line(job: Job, child: Child, pattern: str) -> re.Match[str]:
 
 def write_tokenizer(folder: Path) -> None:
     """Gives a model a tokenizer that spells each token as its id, so that logprobs name ids."""
-    size = json.loads((folder / "config.json").read_bytes())["vocab_size"]
+    config = json.loads((folder / "config.json").read_bytes())
+    size = config.get("text_config", config)["vocab_size"]
     tokenizer = {
         "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
         "model": {"type": "BPE", "vocab": {str(id): id for id in range(size)}, "merges": []},
