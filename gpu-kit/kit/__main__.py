@@ -89,6 +89,8 @@ def main() -> int:
         print(f"cannot write to {arguments.output}: {error}", file=sys.stderr)
         return 2
     scratch = Path(tempfile.mkdtemp(prefix="inferrum-gpu-kit-"))
+    # A child that is killed cannot remove its own temporary files.
+    os.environ["TMPDIR"] = str(scratch)
     reaper = Reaper(scratch)
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     # One that is ignored stays so, as under nohup.
