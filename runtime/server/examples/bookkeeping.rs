@@ -25,8 +25,7 @@ fn main() -> Result<()> {
     let open =
         |_| Record::open(Route::Chat, None, Arc::clone(&metrics)).queued(Instant::now(), &[4]);
     let mut records: Vec<_> = (0..streams).flat_map(open).collect();
-    let spans =
-        (0..streams).map(|row| Span { rows: row..row + 1, cached: 4, table: 0..1 }).collect();
+    let spans = (0..streams).map(|row| Span { rows: row..row + 1, cached: 4 }).collect();
     let usage =
         Usage { running: streams, used_blocks: streams, total_blocks: streams, ..Usage::default() };
     let mut step = Step { spans, ..Step::default() };
