@@ -6,6 +6,7 @@ use inferrum_engine::{Request, Sample};
 use inferrum_text::ReplyDelta;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use crate::ending::FinishReason;
 use crate::metrics::{TokenCounts, Undelivered};
 
 /// Tokens that all clients together may leave unread, at about 500 bytes each. Each alternative in
@@ -22,7 +23,7 @@ pub struct Delta {
     pub samples: Vec<Sample>,
     /// In the first delta, if they were asked for: the prompt's tokens after the first.
     pub prompt_scores: Vec<Sample>,
-    pub finish_reason: Option<&'static str>,
+    pub finish_reason: Option<FinishReason>,
     /// Of the choice so far.
     pub counts: TokenCounts,
 }

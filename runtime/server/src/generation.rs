@@ -9,8 +9,9 @@ use inferrum_text::{Grammar, ReplyParser};
 use tokio::task::spawn_blocking;
 
 use crate::deltas::{Delta, Failure, Sender};
+use crate::ending::{Ending, FinishReason};
 use crate::engine::Ticket;
-use crate::metrics::{ChoiceRecord, Ending, Stamp};
+use crate::metrics::{ChoiceRecord, Stamp};
 use crate::prefill::PrefillClient;
 
 /// What makes a reply of one choice's tokens.
@@ -130,10 +131,11 @@ impl Generation {
         };
         if let Some(finish) = finish {
             self.record.end(Ending::Finished(finish));
-            delta.finish_reason = match finish {
-                Finish::Stop if parser.has_calls() => Some("tool_calls"),
-                _ => Ending::Finished(finish).finished_reason(),
-            };
+            delta.finish_reason = Some(match finish {
+                Finish::Stop if parser.has_calls() => FinishReason::ToolCalls,
+                Finish::Stop => FinishReason::Stop,
+                Finish::Length => FinishReason::Length,
+            });
         }
         delta
     }

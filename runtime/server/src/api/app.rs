@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio_util::task::TaskTracker;
 
-use super::error::ApiError;
 use super::intake::Lanes;
 use super::key::Key;
 use crate::cli::ServeArgs;
 use crate::deltas::Backlog;
 use crate::engine::Queue;
+use crate::error::ApiError;
 use crate::http::Connections;
 use crate::metrics::Metrics;
 use crate::model::Model;

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use inferrum_text::Fields;
 
-use super::error::ApiError;
+use crate::error::ApiError;
 
 /// JSON values that a body may have beyond one for each token of the context.
 const SPARE_VALUES: usize = 50_000;

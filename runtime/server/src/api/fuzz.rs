@@ -12,20 +12,20 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::error::ApiError;
 use super::request::validate;
 use super::{body, tokenize};
-use crate::metrics::Route;
-use crate::model::Language;
+use crate::error::ApiError;
+use crate::model::TextProcessor;
+use crate::route::Route;
 
 const MAX_LEN: usize = 512;
 
-static LANGUAGE: LazyLock<Language> = LazyLock::new(|| {
+static PROCESSOR: LazyLock<TextProcessor> = LazyLock::new(|| {
     let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata");
     let plan = Config::load(&testdata.join("tiny-llama")).unwrap().random_plan().unwrap();
     let plan =
         ModelPlan { vocab_size: 272, max_positions: MAX_LEN, eos_tokens: vec![9999], ..plan };
-    Language::load(&testdata.join("chat/hermes"), &plan).unwrap()
+    TextProcessor::load(&testdata.join("chat/hermes"), &plan).unwrap()
 });
 
 /// Every field is there, and every route takes it.
@@ -77,7 +77,7 @@ fn awkward_value() -> impl Strategy<Value = Value> {
 fn check(bytes: &[u8]) -> [bool; 4] {
     let fields = || body::parse(bytes, "test", MAX_LEN);
     let generate = |route| {
-        let choices = validate(route, fields()?, &LANGUAGE)?.choices;
+        let choices = validate(route, fields()?, &PROCESSOR)?.choices;
         let limits = Limits {
             num_blocks: 32,
             max_num_seqs: 2,
@@ -98,8 +98,8 @@ fn check(bytes: &[u8]) -> [bool; 4] {
     let results: [Result<(), ApiError>; 4] = [
         generate(Route::Completions),
         generate(Route::Chat),
-        fields().and_then(|fields| tokenize::tokens_of(fields, &LANGUAGE)).map(drop),
-        fields().and_then(|fields| tokenize::text_of(fields, &LANGUAGE)).map(drop),
+        fields().and_then(|fields| tokenize::tokens_of(fields, &PROCESSOR)).map(drop),
+        fields().and_then(|fields| tokenize::text_of(fields, &PROCESSOR)).map(drop),
     ];
     results
         .map(|result| result.inspect_err(|error| assert!(error.status.is_client_error())).is_ok())

@@ -13,16 +13,17 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde::Serialize;
 
-use super::error::ApiError;
 use super::intake::{InFlight, Intake};
 use super::reply::Reply;
 use super::request::{Validated, validate};
-use super::{App, aside, body, client_id, front};
+use super::{App, aside, body, client_id, frontend};
 use crate::deltas::Deltas;
+use crate::error::ApiError;
 use crate::generation::Generation;
 use crate::http::REQUEST_ID;
-use crate::metrics::{Record, Route};
-use crate::model::{Front, Model};
+use crate::metrics::Record;
+use crate::model::{Frontend, Model};
+use crate::route::Route;
 
 const RANK_HEADER: &str = "X-data-parallel-rank";
 
@@ -61,19 +62,19 @@ fn start(
     rank: Option<HeaderValue>,
     mut record: Record,
 ) -> Result<(Deltas, Reply), ApiError> {
-    let Front { language, pool } =
-        front(model).inspect_err(|error| record.ending = error.ending)?;
+    let Frontend { processor, pool } =
+        frontend(model).inspect_err(|error| record.ending = error.ending)?;
     let accept = || {
         let rank = rank.map(|value| parse_rank(&value, model.engine.num_ranks())).transpose()?;
-        let fields = body::parse(body, &app.name, language.max_len)?;
-        let validated = validate(route, fields, language)?;
+        let fields = body::parse(body, &app.name, processor.max_len)?;
+        let validated = validate(route, fields, processor)?;
         app.metrics.requests.tokenizations.inc_by(validated.tokenized as u64);
         let places = app.queue.enter(&validated.choices)?;
         Ok((rank, validated, places))
     };
     let (rank, Validated { choices, reader, form, .. }, places) =
         accept().inspect_err(|error: &ApiError| record.ending = error.ending)?;
-    let reply = Reply::new(route, &record.id, &app.name, &language.tokenizer, form);
+    let reply = Reply::new(route, &record.id, &app.name, &processor.tokenizer, form);
 
     let prompts: Vec<_> = choices.iter().map(|choice| choice.prompt.len()).collect();
     let (sender, deltas) = app.backlog.channel(&choices);

@@ -11,8 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::App;
-use super::error::ApiError;
 use crate::engine::SMALL_BYTES;
+use crate::error::ApiError;
 use crate::http::{Busy, Connection};
 use crate::model::Model;
 

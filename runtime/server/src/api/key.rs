@@ -4,7 +4,7 @@ use axum::http::{HeaderMap, header};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::error::ApiError;
+use crate::error::ApiError;
 
 /// A digest, so that the time of a comparison does not even tell the key's length.
 pub struct Key(Option<[u8; 32]>);

@@ -2,7 +2,6 @@
 
 mod app;
 mod body;
-mod error;
 #[cfg(test)]
 mod fuzz;
 mod generate;
@@ -32,12 +31,12 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 pub use self::app::App;
-use self::error::ApiError;
 use self::generate::generate;
 pub use self::intake::MAX_BODY_BYTES;
+use crate::error::ApiError;
 use crate::http::REQUEST_ID;
-use crate::metrics::Route;
-use crate::model::{Front, Model, Role};
+use crate::model::{Frontend, Model, Role};
+use crate::route::Route;
 
 const LOGGED_ID_BYTES: usize = 128;
 
@@ -83,12 +82,12 @@ fn client_id(http: &Request) -> Option<String> {
 }
 
 /// For the routes that take text.
-fn front(model: &Model) -> Result<&Front, ApiError> {
-    let Role::Front(front) = &model.role else {
+fn frontend(model: &Model) -> Result<&Frontend, ApiError> {
+    let Role::Frontend(frontend) = &model.role else {
         let message = "this server has --role prefill, and only computes prompts for others";
         return Err(ApiError::new(StatusCode::NOT_FOUND, message));
     };
-    Ok(front)
+    Ok(frontend)
 }
 
 async fn models(State(app): Shared) -> Json<Value> {

@@ -11,10 +11,10 @@ use futures_util::stream;
 use inferrum_engine::{BLOCK_SIZE, KvTransfer};
 use tokio::sync::mpsc::{self, Receiver};
 
-use super::error::ApiError;
 use super::intake::Intake;
 use super::prompt::check_ids;
 use super::{App, Shared, client_id};
+use crate::error::ApiError;
 use crate::model::{Model, Role};
 use crate::prefill::{self, PrefillRequest, WireError};
 

@@ -5,8 +5,8 @@ use inferrum_text::{Fields, Grammar, Prepared, ReplyParser, RequestError, Tokeni
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::error::ApiError;
-use crate::model::Language;
+use crate::error::ApiError;
+use crate::model::TextProcessor;
 
 /// Of all prompts together.
 const MAX_CHOICES: usize = 256;
@@ -31,10 +31,10 @@ pub struct Prompts {
 }
 
 impl Prompts {
-    pub fn of_chat(fields: &mut Fields, language: &Language) -> Result<Self, ApiError> {
+    pub fn of_chat(fields: &mut Fields, processor: &TextProcessor) -> Result<Self, ApiError> {
         let Prepared { prompt, stop_tokens, parser, grammar } =
-            language.chat.prepare(&mut fields.rest, language.max_len)?;
-        check("messages", &prompt, language)?;
+            processor.chat.prepare(&mut fields.rest, processor.max_len)?;
+        check("messages", &prompt, processor)?;
         let each = vec![Prompt { tokens: prompt, text: None }];
         Ok(Self {
             param: "messages",
@@ -51,7 +51,7 @@ impl Prompts {
     pub fn of_completion(
         fields: &mut Fields,
         n: usize,
-        language: &Language,
+        processor: &TextProcessor,
     ) -> Result<Self, ApiError> {
         let echo = fields.flag("echo")?;
         let add_special_tokens =
@@ -75,10 +75,10 @@ impl Prompts {
             let prompt = match value {
                 Value::String(text) => Prompt {
                     tokens: encode(
-                        &language.tokenizer,
+                        &processor.tokenizer,
                         &text,
                         add_special_tokens,
-                        language.max_len,
+                        processor.max_len,
                     )?,
                     text: echo.then_some(text),
                 },
@@ -89,16 +89,16 @@ impl Prompts {
                     Prompt { tokens: tokens?, text: None }
                 }
             };
-            check("prompt", &prompt.tokens, language).map(|()| prompt)
+            check("prompt", &prompt.tokens, processor).map(|()| prompt)
         };
         Ok(Self {
             param: "prompt",
             each: values.into_iter().map(prompt).collect::<Result<_, _>>()?,
             tokenized,
             echo,
-            eos_tokens: language.defaults.eos_tokens.clone(),
-            parser: ReplyParser::plain(language.tokenizer.clone()),
-            grammar: language.chat.completion_grammar(&mut fields.rest)?,
+            eos_tokens: processor.defaults.eos_tokens.clone(),
+            parser: ReplyParser::plain(processor.tokenizer.clone()),
+            grammar: processor.chat.completion_grammar(&mut fields.rest)?,
         })
     }
 }
@@ -120,8 +120,8 @@ pub fn encode(
 }
 
 /// A prompt must leave room for at least one more token.
-fn check(param: &str, tokens: &[TokenId], language: &Language) -> Result<(), ApiError> {
-    let (count, max_len) = (tokens.len(), language.max_len);
+fn check(param: &str, tokens: &[TokenId], processor: &TextProcessor) -> Result<(), ApiError> {
+    let (count, max_len) = (tokens.len(), processor.max_len);
     if count == 0 {
         return Err(ApiError::invalid(param, "must not be empty"));
     }
@@ -130,7 +130,7 @@ fn check(param: &str, tokens: &[TokenId], language: &Language) -> Result<(), Api
             format_args!("has {count} tokens, and the context holds {max_len} with the reply");
         return Err(ApiError::too_long(param, problem));
     }
-    check_ids(param, tokens, language.vocab_size())
+    check_ids(param, tokens, processor.vocab_size())
 }
 
 pub fn check_ids(param: &str, tokens: &[TokenId], vocab_size: usize) -> Result<(), ApiError> {

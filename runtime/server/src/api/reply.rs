@@ -10,7 +10,9 @@ use super::logprobs::{CompletionLogprobs, Logprobs};
 use super::request::Form;
 use super::wire::{Choice, Content, Envelope};
 use crate::deltas::Delta;
-use crate::metrics::{Route, TokenCounts};
+use crate::ending::FinishReason;
+use crate::metrics::TokenCounts;
+use crate::route::Route;
 
 /// How much of one choice has been sent.
 #[derive(Clone, Copy, Default)]
@@ -135,7 +137,11 @@ impl Frame {
             index: delta.choice,
             content,
             logprobs,
-            finish_reason: delta.finish_reason,
+            finish_reason: delta.finish_reason.map(|reason| match reason {
+                FinishReason::Stop => "stop",
+                FinishReason::ToolCalls => "tool_calls",
+                FinishReason::Length => "length",
+            }),
             token_ids: form.return_token_ids.then(token_ids),
             prompt_token_ids: prompt
                 .filter(|_| form.return_token_ids)

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use inferrum_engine::{LogitsProcessors, Mask, Request, Sampling};
 use inferrum_text::{Fields, Grammar};
 
-use super::error::ApiError;
 use super::prompt::{Prompt, Prompts};
 use super::sampling::Options;
 use super::{token_ids, unsupported};
+use crate::error::ApiError;
 use crate::generation::Reader;
-use crate::metrics::Route;
-use crate::model::Language;
+use crate::model::TextProcessor;
+use crate::route::Route;
 
 const MAX_N: usize = 128;
 /// OpenAI's default for /v1/completions. A chat reply may fill the context.
@@ -48,11 +48,11 @@ pub struct Form {
 pub fn validate(
     route: Route,
     mut fields: Fields,
-    language: &Language,
+    processor: &TextProcessor,
 ) -> Result<Validated, ApiError> {
-    token_ids::adapt(route, &mut fields, language)?;
+    token_ids::adapt(route, &mut fields, processor)?;
     let n = fields.integer("n", 1..=MAX_N)?.unwrap_or(1);
-    let mut options = Options::take(route, &mut fields, language)?;
+    let mut options = Options::take(route, &mut fields, processor)?;
     let stream = fields.flag("stream")?;
     let return_token_ids = fields.flag("return_token_ids")?;
     let stream_options = fields.value("stream_options").unwrap_or_else(|| serde_json::json!({}));
@@ -60,18 +60,18 @@ pub fn validate(
     let include_usage = stream_options.flag("include_usage")?;
     let continuous_usage = stream_options.flag("continuous_usage_stats")? && include_usage;
     let mut prompts = match route {
-        Route::Completions => Prompts::of_completion(&mut fields, n, language)?,
-        Route::Chat => Prompts::of_chat(&mut fields, language)?,
+        Route::Completions => Prompts::of_completion(&mut fields, n, processor)?,
+        Route::Chat => Prompts::of_chat(&mut fields, processor)?,
     };
     unsupported::refuse(&mut fields, n)?;
-    let max_tokens = max_tokens(route, &mut fields, &prompts, n, &options, language)?;
+    let max_tokens = max_tokens(route, &mut fields, &prompts, n, &options, processor)?;
     let mask = prompts.grammar.as_mut().map(|grammar| first_mask(grammar, &options)).transpose()?;
 
     if !options.ignore_eos {
         options.stop_tokens.extend(&prompts.eos_tokens);
     }
     // No other can be drawn, and `min_tokens` would have the device look it up.
-    options.stop_tokens.retain(|&token| (token as usize) < language.vocab_size());
+    options.stop_tokens.retain(|&token| (token as usize) < processor.vocab_size());
     let (echo, logprobs) = (prompts.echo, options.sampling.logprobs.is_some());
     let mut choices = Vec::new();
     for (Prompt { tokens, .. }, &max_tokens) in prompts.each.iter().zip(&max_tokens) {
@@ -133,9 +133,9 @@ fn max_tokens(
     prompts: &Prompts,
     n: usize,
     options: &Options,
-    language: &Language,
+    processor: &TextProcessor,
 ) -> Result<Vec<usize>, ApiError> {
-    let max_len = language.max_len;
+    let max_len = processor.max_len;
     let lengths = prompts.each.iter().map(|prompt| prompt.tokens.len());
     let (longest, choices) = (lengths.clone().max().unwrap_or(0), prompts.each.len() * n);
     let least = usize::from(!prompts.echo);
@@ -166,7 +166,7 @@ fn max_tokens(
         Some((_, asked)) => asked,
         None => {
             let of_route = (route == Route::Completions).then_some(DEFAULT_COMPLETION_TOKENS);
-            let default = language.defaults.max_tokens.or(of_route);
+            let default = processor.defaults.max_tokens.or(of_route);
             default.map_or(share, |default| share.min(default.max(options.min_tokens)))
         }
     };

@@ -6,8 +6,8 @@ use inferrum_engine::{MAX_TOP_LOGPROBS, Penalties, Sampling, TokenId};
 use inferrum_text::{Fields, RequestError};
 use serde_json::Value;
 
-use crate::metrics::Route;
-use crate::model::{Defaults, Language, REPETITION_PENALTIES};
+use crate::model::{Defaults, REPETITION_PENALTIES, TextProcessor};
+use crate::route::Route;
 
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
@@ -30,19 +30,19 @@ impl Options {
     pub fn take(
         route: Route,
         fields: &mut Fields,
-        language: &Language,
+        processor: &TextProcessor,
     ) -> Result<Self, RequestError> {
         let seed = fields.integer("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?;
         let repetition = fields.number("repetition_penalty", REPETITION_PENALTIES)?;
         Ok(Self {
-            sampling: sampling(route, fields, &language.defaults)?,
+            sampling: sampling(route, fields, &processor.defaults)?,
             seed: seed.map(|seed| seed as u64),
             penalties: Penalties {
-                repetition: repetition.unwrap_or(language.defaults.repetition_penalty),
+                repetition: repetition.unwrap_or(processor.defaults.repetition_penalty),
                 presence: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
                 frequency: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             },
-            biases: biases(fields, language.vocab_size())?,
+            biases: biases(fields, processor.vocab_size())?,
             min_tokens: fields.integer("min_tokens", 0..=u32::MAX as usize)?.unwrap_or(0),
             ignore_eos: fields.flag("ignore_eos")?,
             stop_tokens: stop_tokens(fields)?,

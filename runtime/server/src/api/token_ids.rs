@@ -3,12 +3,12 @@
 use inferrum_text::{Fields, RequestError};
 use serde_json::Value;
 
-use crate::metrics::Route;
-use crate::model::Language;
+use crate::model::TextProcessor;
+use crate::route::Route;
 
 /// `param` is the field that cannot do without a tokenizer.
-pub fn require_text(param: &str, language: &Language) -> Result<(), RequestError> {
-    if language.tokenizer.has_text() {
+pub fn require_text(param: &str, processor: &TextProcessor) -> Result<(), RequestError> {
+    if processor.tokenizer.has_text() {
         return Ok(());
     }
     let problem = "needs a tokenizer, and this model has no tokenizer.json; send a list of token \
@@ -17,8 +17,12 @@ pub fn require_text(param: &str, language: &Language) -> Result<(), RequestError
 }
 
 /// Without a tokenizer, refuses the fields that need one, and makes `return_token_ids` the default.
-pub fn adapt(route: Route, fields: &mut Fields, language: &Language) -> Result<(), RequestError> {
-    if language.tokenizer.has_text() {
+pub fn adapt(
+    route: Route,
+    fields: &mut Fields,
+    processor: &TextProcessor,
+) -> Result<(), RequestError> {
+    if processor.tokenizer.has_text() {
         return Ok(());
     }
     let field = |name| fields.rest.get(name).unwrap_or(&Value::Null);
@@ -30,7 +34,7 @@ pub fn adapt(route: Route, fields: &mut Fields, language: &Language) -> Result<(
         ("response_format", !format.is_null() && format != "text"),
     ];
     if let Some((param, _)) = needs_text.into_iter().find(|&(_, is_needed)| is_needed) {
-        return require_text(param, language);
+        return require_text(param, processor);
     }
     if field("return_token_ids").is_null() {
         fields.rest.insert("return_token_ids".to_owned(), true.into());

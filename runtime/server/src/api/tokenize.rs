@@ -8,12 +8,12 @@ use inferrum_text::Fields;
 use serde::Serialize;
 use serde_json::json;
 
-use super::error::ApiError;
 use super::intake::Intake;
 use super::prompt::{check_ids, encode};
 use super::token_ids::require_text;
 use super::{Shared, body, unsupported};
-use crate::model::Language;
+use crate::error::ApiError;
+use crate::model::TextProcessor;
 
 /// People count a text's tokens to learn how much to cut, so it may exceed the context: it may have
 /// twice as many, or this many.
@@ -38,22 +38,23 @@ pub async fn detokenize(app: Shared, http: Request) -> Result<Response, ApiError
 async fn answer(
     State(app): Shared,
     http: Request,
-    work: fn(Fields, &Language) -> Result<Response, ApiError>,
+    work: fn(Fields, &TextProcessor) -> Result<Response, ApiError>,
 ) -> Result<Response, ApiError> {
     let (intake, _in_flight) = Intake::of(app, http).await?;
     let answering = intake.process(move |app, model, body| {
-        let language = &super::front(model)?.language;
-        work(body::parse(body, &app.name, language.max_len)?, language)
+        let processor = &super::frontend(model)?.processor;
+        work(body::parse(body, &app.name, processor.max_len)?, processor)
     });
     answering.await
 }
 
-pub fn tokens_of(mut fields: Fields, language: &Language) -> Result<Response, ApiError> {
-    require_text("prompt", language)?;
-    let (tokenizer, limit) = (&language.tokenizer, ALWAYS_ALLOWED_TOKENS.max(2 * language.max_len));
+pub fn tokens_of(mut fields: Fields, processor: &TextProcessor) -> Result<Response, ApiError> {
+    require_text("prompt", processor)?;
+    let (tokenizer, limit) =
+        (&processor.tokenizer, ALWAYS_ALLOWED_TOKENS.max(2 * processor.max_len));
     let with_strings = fields.flag("return_token_strs")?;
     let tokens = if fields.rest.get("messages").is_some_and(|messages| !messages.is_null()) {
-        language.chat.prepare(&mut fields.rest, limit)?.prompt
+        processor.chat.prepare(&mut fields.rest, limit)?.prompt
     } else {
         let text: String = fields.require("prompt", "a string")?;
         let add_special_tokens = fields.take("add_special_tokens", "true or false")?;
@@ -63,13 +64,13 @@ pub fn tokens_of(mut fields: Fields, language: &Language) -> Result<Response, Ap
     let spell = |&token| String::from_utf8_lossy(tokenizer.vocabulary.bytes(token)).into_owned();
     let token_strs = with_strings.then(|| tokens.iter().map(spell).collect());
     let tokenized =
-        Tokenized { count: tokens.len(), max_model_len: language.max_len, tokens, token_strs };
+        Tokenized { count: tokens.len(), max_model_len: processor.max_len, tokens, token_strs };
     Ok(Json(tokenized).into_response())
 }
 
-pub fn text_of(mut fields: Fields, language: &Language) -> Result<Response, ApiError> {
-    require_text("tokens", language)?;
+pub fn text_of(mut fields: Fields, processor: &TextProcessor) -> Result<Response, ApiError> {
+    require_text("tokens", processor)?;
     let tokens: Vec<TokenId> = fields.require("tokens", "a list of token ids")?;
-    check_ids("tokens", &tokens, language.vocab_size())?;
-    Ok(Json(json!({"prompt": language.tokenizer.decode(&tokens)})).into_response())
+    check_ids("tokens", &tokens, processor.vocab_size())?;
+    Ok(Json(json!({"prompt": processor.tokenizer.decode(&tokens)})).into_response())
 }

@@ -18,7 +18,7 @@ use self::catalogue::Catalogue;
 pub use self::engine::{Counted, EngineMetrics};
 pub use self::iterations::{Iteration, Iterations, Stamp, StepNumber};
 use self::perf::PerfRecords;
-pub use self::record::{ChoiceRecord, Ending, Record, Route, TokenCounts, Transfer, Undelivered};
+pub use self::record::{ChoiceRecord, Record, TokenCounts, Transfer, Undelivered};
 use self::requests::RequestMetrics;
 
 pub struct Metrics {

@@ -7,8 +7,9 @@ use std::time::Instant;
 use inferrum_engine::BLOCK_SIZE;
 use serde::Serialize;
 
+use super::Stamp;
 use super::record::Progress;
-use super::{Ending, Stamp};
+use crate::ending::Ending;
 
 const KEPT_REQUESTS: usize = 1000;
 

@@ -5,55 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::panicking;
 use std::time::Instant;
 
-use inferrum_engine::Finish;
-
 use super::{Metrics, Stamp};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Route {
-    Completions,
-    Chat,
-}
-
-impl Route {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Completions => "completions",
-            Self::Chat => "chat",
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Finished(Finish),
-    /// Refused before the engine.
-    Rejected,
-    /// The client left.
-    Aborted,
-    Failed,
-}
-
-impl Ending {
-    pub fn outcome(self) -> &'static str {
-        match self {
-            Self::Finished(_) => "success",
-            Self::Rejected => "rejected",
-            Self::Aborted => "aborted",
-            Self::Failed => "error",
-        }
-    }
-
-    pub fn finished_reason(self) -> Option<&'static str> {
-        match self {
-            Self::Finished(Finish::Stop) => Some("stop"),
-            Self::Finished(Finish::Length) => Some("length"),
-            Self::Rejected => None,
-            Self::Aborted => Some("abort"),
-            Self::Failed => Some("error"),
-        }
-    }
-}
+use crate::ending::Ending;
+use crate::route::Route;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TokenCounts {
@@ -105,9 +59,8 @@ pub struct Record {
 
 impl Record {
     pub fn open(route: Route, client_id: Option<String>, metrics: Arc<Metrics>) -> Self {
-        let prefix = if route == Route::Chat { "chatcmpl" } else { "cmpl" };
         Self {
-            id: format!("{prefix}-{:032x}", rand::random::<u128>()),
+            id: route.new_id(),
             ending: Ending::Aborted,
             client_id,
             route,

@@ -7,7 +7,9 @@ use prometheus::{Histogram, IntCounter, IntCounterVec};
 
 use super::catalogue::{Catalogue, only};
 use super::record::Progress;
-use super::{Ending, Route, Stamp, Transfer};
+use super::{Stamp, Transfer};
+use crate::ending::Ending;
+use crate::route::Route;
 
 pub struct RequestMetrics {
     pub tokenizations: IntCounter,

@@ -5,9 +5,9 @@ mod cpu_fit;
 mod defaults;
 mod gpu_fit;
 mod instant;
-mod language;
 mod origin;
 mod sizing;
+mod text_processor;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,8 +20,8 @@ use tokio::runtime::Handle;
 pub use self::backend::Backend;
 use self::backend::Started;
 pub use self::defaults::{Defaults, REPETITION_PENALTIES};
-pub use self::language::Language;
 use self::origin::Origin;
+pub use self::text_processor::TextProcessor;
 use crate::cli::{self, ServeArgs};
 use crate::engine::{Engine, Supervisor};
 use crate::fatal::Reason::{ModelNotFound, UnsupportedModel};
@@ -35,13 +35,13 @@ pub struct Model {
 }
 
 pub enum Role {
-    Front(Box<Front>),
+    Frontend(Box<Frontend>),
     Prefill(Exporter),
 }
 
 /// What a server that takes users' requests has.
-pub struct Front {
-    pub language: Language,
+pub struct Frontend {
+    pub processor: TextProcessor,
     pub pool: Option<Arc<PrefillClient>>,
 }
 
@@ -64,29 +64,35 @@ impl Model {
         let plan = origin.plan(&config).because(UnsupportedModel)?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
 
-        let (language, started) = thread::scope(|scope| {
-            let language = scope.spawn(|| {
-                (args.role == cli::Role::Both).then(|| origin.language(folder, &plan)).transpose()
+        let (processor, started) = thread::scope(|scope| {
+            let processor = scope.spawn(|| {
+                (args.role == cli::Role::Both)
+                    .then(|| origin.text_processor(folder, &plan))
+                    .transpose()
             });
             let started = backend.start(args, &plan);
-            (language.join(), started)
+            (processor.join(), started)
         });
-        let language = language.unwrap_or_else(|_| Err(anyhow!("tokenizer.json cannot be loaded")));
-        let language = language.because(UnsupportedModel)?;
+        let processor =
+            processor.unwrap_or_else(|_| Err(anyhow!("tokenizer.json cannot be loaded")));
+        let processor = processor.because(UnsupportedModel)?;
         let Started { ranks, settings, max_len } = started?;
         let identity = || {
             let format = ranks[0].blocks.format();
             let weights = origin.fingerprint()?;
             Identity::of(folder, &weights, format, &settings.cache_groups, &plan.kv_choices)
         };
-        let role = match language {
-            Some(language) => {
+        let role = match processor {
+            Some(processor) => {
                 let timeout = backend.prefill_timeout(args);
                 let pool = |url| {
                     PrefillClient::new(url, args, identity()?, timeout, transfers).map(Arc::new)
                 };
                 let pool = args.prefill_url.as_ref().map(pool).transpose()?;
-                Role::Front(Box::new(Front { language: Language { max_len, ..language }, pool }))
+                Role::Frontend(Box::new(Frontend {
+                    processor: TextProcessor { max_len, ..processor },
+                    pool,
+                }))
             }
             None => Role::Prefill(Exporter {
                 identity: identity()?,
@@ -100,7 +106,7 @@ impl Model {
 
     pub fn max_len(&self) -> usize {
         match &self.role {
-            Role::Front(front) => front.language.max_len,
+            Role::Frontend(frontend) => frontend.processor.max_len,
             Role::Prefill(exporter) => exporter.max_len,
         }
     }

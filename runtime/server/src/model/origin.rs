@@ -7,7 +7,7 @@ use inferrum_model::{Checkpoint, Config, ModelPlan, TOKENIZER_FILE, is_present};
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
-use super::Language;
+use super::TextProcessor;
 use crate::cli::LoadFormat;
 
 pub enum Origin {
@@ -35,12 +35,12 @@ impl Origin {
     }
 
     /// Only random weights may come without a tokenizer.
-    pub fn language(&self, folder: &Path, plan: &ModelPlan) -> Result<Language> {
+    pub fn text_processor(&self, folder: &Path, plan: &ModelPlan) -> Result<TextProcessor> {
         if matches!(self, Self::Dummy) && !is_present(&folder.join(TOKENIZER_FILE)) {
             warn!("there is no {TOKENIZER_FILE}, so prompts and replies are token ids");
-            return Language::of_token_ids(folder, plan);
+            return TextProcessor::of_token_ids(folder, plan);
         }
-        Language::load(folder, plan)
+        TextProcessor::load(folder, plan)
     }
 
     /// Tells one set of weights from another without reading them whole.

@@ -9,7 +9,7 @@ use inferrum_text::{Chat, Tokenizer, TokenizerSettings};
 
 use super::Defaults;
 
-pub struct Language {
+pub struct TextProcessor {
     pub tokenizer: Arc<Tokenizer>,
     pub chat: Chat,
     pub defaults: Defaults,
@@ -17,7 +17,7 @@ pub struct Language {
     pub max_len: usize,
 }
 
-impl Language {
+impl TextProcessor {
     pub fn load(folder: &Path, plan: &ModelPlan) -> Result<Self> {
         let settings = TokenizerSettings::load(folder)?;
         Self::new(folder, plan, Tokenizer::load(folder, plan.vocab_size, &settings)?, &settings)

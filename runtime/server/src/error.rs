@@ -9,8 +9,8 @@ use inferrum_text::RequestError;
 use serde_json::{Value, json};
 
 use crate::deltas::Failure;
+use crate::ending::Ending;
 use crate::engine::QueueFull;
-use crate::metrics::Ending;
 
 /// A message may quote the request, and must not grow with it.
 const MAX_MESSAGE_BYTES: usize = 500;

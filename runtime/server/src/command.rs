@@ -1,0 +1,111 @@
+//! The `inferrum` command: its arguments, its log and its exit status.
+
+use std::io::{IsTerminal, Write, stderr, stdout};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{process, thread};
+
+use anyhow::anyhow;
+use clap::{CommandFactory, Parser};
+use inferrum_fetch::Source;
+use inferrum_model::Config;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::EnvFilter;
+
+use crate::cli::{Cli, Command, LogFormat};
+use crate::fatal::{Because, Fatal, Reason};
+use crate::{chat, gpu_check, serve};
+
+/// Past this many, lines are dropped: a log that nobody reads must not stop the engine or a scrape.
+const UNWRITTEN_LOG_LINES: usize = 16_384;
+/// How long exit handlers may take. Those of a CUDA library would wait for a GPU that hangs.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Runs the command that the process was started with, and exits.
+pub fn main() -> ! {
+    let cli =
+        Cli::try_parse().and_then(Cli::checked).unwrap_or_else(|error| exit_with_usage(&error));
+    let logs = start_logging(cli.log_format);
+    let may_be_profiled = matches!(cli.command, Command::GpuCheck(_));
+    let failure = run(cli.command).err();
+    if let (Some(fatal), Some(path)) = (&failure, &cli.termination_log) {
+        fatal.write_to(path);
+    }
+    if let (Some(fatal), LogFormat::Json) = (&failure, cli.log_format) {
+        tracing::error!("{fatal}");
+    }
+    drop(logs);
+    if let (Some(fatal), LogFormat::Text) = (&failure, cli.log_format) {
+        _ = writeln!(stderr(), "error: {fatal}");
+    }
+    _ = stdout().flush();
+    let status = failure.is_some().into();
+    if may_be_profiled {
+        exit_normally(status);
+    }
+    // Without exit handlers: another thread may still be in a CUDA library, loading or hung, and
+    // that library's handler would crash it or wait for it.
+    signal_hook::low_level::exit(status);
+}
+
+/// Runs the exit handlers, in which a profiler writes the end of its output.
+fn exit_normally(status: i32) -> ! {
+    _ = thread::Builder::new().spawn(move || {
+        thread::sleep(EXIT_TIMEOUT);
+        signal_hook::low_level::exit(status);
+    });
+    process::exit(status)
+}
+
+fn exit_with_usage(error: &clap::Error) -> ! {
+    let understood = Cli::command().ignore_errors(true).try_get_matches().ok();
+    let path = understood.and_then(|mut flags| flags.remove_one::<PathBuf>("termination_log"));
+    if let Some(path) = path.filter(|_| error.use_stderr()) {
+        let text = error.to_string();
+        let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        Fatal::new(Reason::InvalidArguments, anyhow!("{cause}")).write_to(&path);
+    }
+    error.exit()
+}
+
+fn run(command: Command) -> Result<(), Fatal> {
+    match command {
+        Command::Serve(args) => {
+            gpu_check::warn_of_ignored_variant();
+            block_on(serve::serve(*args))
+        }
+        Command::Download { model } => block_on(async {
+            let source = Source::parse(&model).because(Reason::ModelNotFound)?;
+            let folder = source.fetch(|folder| Config::load(folder).map(drop)).await;
+            // A download's own errors carry their reasons, so this is the reason for a failed check.
+            let folder = folder.because(Reason::UnsupportedModel)?;
+            Ok(writeln!(stdout(), "{}", folder.display())?)
+        }),
+        Command::Chat(args) => block_on(async { Ok(chat::chat(args).await?) }),
+        Command::GpuCheck(args) => Ok(gpu_check::gpu_check(&args)?),
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<(), Fatal>>) -> Result<(), Fatal> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(work);
+    // A model that is still loading must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+/// Dropping the guard writes what is left.
+fn start_logging(format: LogFormat) -> WorkerGuard {
+    let writer = NonBlockingBuilder::default().buffered_lines_limit(UNWRITTEN_LOG_LINES);
+    let (writer, guard) = writer.thread_name("log").finish(stderr());
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "inferrum=info".into());
+    // That crate traces the text that it is given, and no level may log a prompt.
+    let filter = "tokenizers=off".parse().into_iter().fold(filter, EnvFilter::add_directive);
+    let logs =
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_target(false);
+    match format {
+        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+    guard
+}

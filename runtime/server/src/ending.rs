@@ -1,0 +1,48 @@
+//! How a request, and each of its choices, can end.
+
+use inferrum_engine::Finish;
+
+/// Why a choice is complete, as its client is told.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FinishReason {
+    /// It met an end token or a stop string.
+    Stop,
+    /// It stopped after calling at least one tool.
+    ToolCalls,
+    /// It reached `max_tokens`.
+    Length,
+}
+
+/// What became of a request or a choice, as it is counted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Finished(Finish),
+    /// It was refused before it reached the engine.
+    Rejected,
+    /// The client left.
+    Aborted,
+    Failed,
+}
+
+impl Ending {
+    /// The value of `outcome` in metrics, logs and request records.
+    pub fn outcome(self) -> &'static str {
+        match self {
+            Self::Finished(_) => "success",
+            Self::Rejected => "rejected",
+            Self::Aborted => "aborted",
+            Self::Failed => "error",
+        }
+    }
+
+    /// The value of vLLM's `finished_reason` label. A rejected request has none.
+    pub fn finished_reason(self) -> Option<&'static str> {
+        match self {
+            Self::Finished(Finish::Stop) => Some("stop"),
+            Self::Finished(Finish::Length) => Some("length"),
+            Self::Rejected => None,
+            Self::Aborted => Some("abort"),
+            Self::Failed => Some("error"),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! The server behind the `inferrum` binary.
+//!
+//! The public modules are those that other crates of the workspace use. They are not a stable API.
+
+mod api;
+mod chat;
+mod cli;
+pub mod command;
+mod deltas;
+pub mod ending;
+mod engine;
+pub mod error;
+mod fatal;
+mod generation;
+mod gpu_check;
+pub mod http;
+mod metrics;
+mod model;
+mod prefill;
+pub mod route;
+mod serve;
+mod threads;
