@@ -9,12 +9,12 @@ use minijinja::ErrorKind;
 use serde_json::{Map, Value, json};
 
 use crate::controls::Controls;
-use crate::format::{CallFormat, Format, LLAMA_END_OF_MESSAGE, harmony};
-use crate::grammar::{Compiler, Grammar, Shape};
+use crate::format::{Format, harmony};
+use crate::grammar::{Compiler, GrammarPlan, Shape};
 use crate::prompt::{self, Templated};
 use crate::reply::{ReplyParser, Thinking};
 use crate::request::{ChatRequest, Fields, RequestError, ResponseFormat};
-use crate::{Tokenizer, TokenizerSettings};
+use crate::{Tokenizer, TokenizerSettings, detect};
 
 /// Far more than a template makes of the short conversations that are tried at start.
 const TRIAL_MAX_LEN: usize = 100_000;
@@ -28,7 +28,7 @@ pub struct Chat {
     template: Option<Templated>,
     tool_template: Option<Templated>,
     stop_tokens: Vec<TokenId>,
-    compiler: Compiler,
+    compiler: Arc<Compiler>,
 }
 
 pub struct Prepared {
@@ -36,7 +36,7 @@ pub struct Prepared {
     /// The model's end tokens, as its format amends them.
     pub stop_tokens: Vec<TokenId>,
     pub parser: ReplyParser,
-    pub grammar: Option<Grammar>,
+    pub grammar: Option<GrammarPlan>,
 }
 
 impl Chat {
@@ -47,7 +47,7 @@ impl Chat {
     ) -> Result<Self> {
         let sources = [&settings.chat_template, &settings.tool_template].map(Option::as_deref);
         let all_source: String = sources.into_iter().flatten().collect();
-        let format = Format::detect(&tokenizer, &all_source);
+        let format = detect::format(&tokenizer, settings);
         let [template, tool_template] = sources.map(|source| {
             let (Format::Tagged { calls, .. }, Some(source)) = (format, source) else {
                 return Ok(None);
@@ -70,7 +70,7 @@ impl Chat {
             controls: Controls::new(tokenizer.added_tokens().filter(is_control))?,
             template: template?,
             tool_template: tool_template?,
-            compiler: Compiler::new(tokenizer.clone(), stop_tokens.clone()),
+            compiler: Arc::new(Compiler::new(tokenizer.clone(), stop_tokens.clone())),
             stop_tokens,
             tokenizer,
         };
@@ -128,8 +128,8 @@ impl Chat {
             parser = parser.without_prefix_space();
         }
         let response_format = request.response_format.as_ref();
-        let shape = Shape { format: self.format, thinking, tools, response_format };
-        let grammar = self.compiler.compile(&shape)?;
+        let shape = Shape::new(self.format, thinking, tools, response_format)?;
+        let grammar = shape.map(|shape| self.compiler.plan(shape, parser.clone()));
         Ok(Prepared { prompt, stop_tokens: self.stop_tokens.clone(), parser, grammar })
     }
 
@@ -137,13 +137,11 @@ impl Chat {
     pub fn completion_grammar(
         &self,
         body: &mut Map<String, Value>,
-    ) -> Result<Option<Grammar>, RequestError> {
-        self.compiler.compile(&Shape {
-            format: Format::Tagged { think: None, calls: None },
-            thinking: Thinking::Off,
-            tools: None,
-            response_format: read(body, ResponseFormat::take)?.as_ref(),
-        })
+    ) -> Result<Option<GrammarPlan>, RequestError> {
+        let plain = Format::Tagged { think: None, calls: None };
+        let response_format = read(body, ResponseFormat::take)?;
+        let shape = Shape::new(plain, Thinking::Off, None, response_format.as_ref())?;
+        Ok(shape.map(|shape| self.compiler.plan(shape, ReplyParser::plain(self.tokenizer.clone()))))
     }
 
     fn render(&self, request: &ChatRequest, max_len: usize) -> Result<String, RequestError> {
@@ -187,7 +185,7 @@ fn read<T>(body: &mut Map<String, Value>, take: impl FnOnce(&mut Fields) -> T) -
 fn stop_tokens(tokenizer: &Tokenizer, format: Format, eos_tokens: &[TokenId]) -> Vec<TokenId> {
     let (more, never): (&[_], _) = match format {
         Format::Harmony => (&[harmony::RETURN, harmony::CALL], tokenizer.added_token(harmony::END)),
-        Format::Tagged { calls: Some(CallFormat::Llama3), .. } => (&[LLAMA_END_OF_MESSAGE], None),
+        Format::Tagged { calls: Some(calls), .. } => (calls.end_token.as_slice(), None),
         Format::Tagged { .. } => (&[], None),
     };
     let mut tokens: Vec<_> = more.iter().filter_map(|text| tokenizer.added_token(text)).collect();

@@ -1,7 +1,7 @@
 //! A request's prompts, and their one trip through the tokenizer.
 
 use inferrum_engine::TokenId;
-use inferrum_text::{Fields, Grammar, Prepared, ReplyParser, RequestError, Tokenizer};
+use inferrum_text::{Fields, GrammarPlan, Prepared, ReplyParser, RequestError, Tokenizer};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -27,7 +27,7 @@ pub struct Prompts {
     pub echo: bool,
     pub eos_tokens: Vec<TokenId>,
     pub parser: ReplyParser,
-    pub grammar: Option<Grammar>,
+    pub grammar: Option<GrammarPlan>,
 }
 
 impl Prompts {

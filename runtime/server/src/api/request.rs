@@ -65,7 +65,8 @@ pub fn validate(
     };
     unsupported::refuse(&mut fields, n)?;
     let max_tokens = max_tokens(route, &mut fields, &prompts, n, &options, processor)?;
-    let mask = prompts.grammar.as_mut().map(|grammar| first_mask(grammar, &options)).transpose()?;
+    let mut grammar = prompts.grammar.take().map(|plan| plan.compile(|| false)).transpose()?;
+    let mask = grammar.as_mut().map(|grammar| first_mask(grammar, &options)).transpose()?;
 
     if !options.ignore_eos {
         options.stop_tokens.extend(&prompts.eos_tokens);
@@ -95,7 +96,7 @@ pub fn validate(
             .parser
             .with_stop_strings(options.stop_strings)
             .with_min_tokens(options.min_tokens),
-        grammar: prompts.grammar.map(Arc::new),
+        grammar: grammar.map(Arc::new),
         wants_tokens: max_tokens[0] > 0,
     };
     let (num_choices, tokenized) = (choices.len(), prompts.tokenized);

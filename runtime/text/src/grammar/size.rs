@@ -1,9 +1,20 @@
 //! Limits on all the schemas that one request enforces.
 //!
-//! llguidance limits the grammar that comes out, but not what it does on the way: it recurses for
-//! each property and subschema, compares every two pattern properties, and expands each pattern.
+//! They bound the depth to which the compiler recurses, and the fuel that it may be given.
+
+use std::collections::HashSet;
 
 use serde_json::Value;
+
+/// The fuel that any request may use, which covers all the formats together.
+const BASE_FUEL: usize = 400_000;
+const FUEL_PER_BYTE: usize = 40;
+const FUEL_PER_PATTERN_BYTE: usize = 400;
+/// Every two branches of a `oneOf` are compared.
+const FUEL_PER_BRANCH_PAIR: usize = 16;
+/// So are every two `patternProperties`.
+const FUEL_PER_PATTERN_PAIR: usize = 2000;
+const MAX_FUEL: usize = 16_000_000;
 
 #[derive(Default)]
 pub struct Size {
@@ -15,11 +26,16 @@ pub struct Size {
     required: usize,
     pattern_properties: usize,
     pattern_bytes: usize,
+    /// A schema that has the same pattern in several places compiles it once.
+    patterns: HashSet<String>,
+    branch_pairs: usize,
 }
 
 impl Size {
-    pub fn add(&mut self, schema: &Value) -> Result<(), String> {
-        self.bytes += schema.to_string().len();
+    /// `bytes` is the length of the schema as compact JSON.
+    pub fn add(&mut self, schema: &Value, bytes: usize) -> Result<(), String> {
+        self.bytes += bytes;
+        self.patterns.clear();
         self.count(schema);
         let limits = [
             (self.bytes, 128 << 10, "bytes"),
@@ -37,6 +53,17 @@ impl Size {
         }
     }
 
+    /// The most that compiling these schemas may spend. Only subschemas that multiply, such as
+    /// many unions in one `allOf`, need more than a share in proportion to their size.
+    pub fn fuel(&self) -> usize {
+        let fuel = BASE_FUEL
+            + self.bytes * FUEL_PER_BYTE
+            + self.pattern_bytes * FUEL_PER_PATTERN_BYTE
+            + self.pattern_properties.pow(2) * FUEL_PER_PATTERN_PAIR
+            + self.branch_pairs.saturating_mul(FUEL_PER_BRANCH_PAIR).min(MAX_FUEL);
+        fuel.min(MAX_FUEL)
+    }
+
     /// It looks everywhere, since a reference may point anywhere.
     fn count(&mut self, json: &Value) {
         self.objects += usize::from(json.is_object());
@@ -45,7 +72,10 @@ impl Size {
             match (key.as_str(), value) {
                 ("properties", Value::Object(names)) => self.properties += names.len(),
                 ("required", Value::Array(names)) => self.required += names.len(),
-                ("pattern", Value::String(pattern)) => self.pattern_bytes += weight(pattern),
+                ("oneOf", Value::Array(branches)) => self.branch_pairs += branches.len().pow(2),
+                ("pattern", Value::String(pattern)) if self.patterns.insert(pattern.clone()) => {
+                    self.pattern_bytes += weight(pattern);
+                }
                 ("patternProperties", Value::Object(patterns)) => {
                     self.pattern_properties += patterns.len();
                     self.pattern_bytes += patterns.keys().map(|key| weight(key)).sum::<usize>();

@@ -5,4 +5,5 @@ mod template;
 mod templated;
 mod typescript;
 
+pub use self::template::ChatTemplate;
 pub use self::templated::Templated;

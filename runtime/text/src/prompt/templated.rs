@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::template::ChatTemplate;
 
 use crate::controls::Controls;
-use crate::format::{CallFormat, HERMES_CLOSE, mistral_call_id};
+use crate::format::{CallFormat, CallSyntax, Grouping, template_call_id};
 use crate::jinja::spaced;
 use crate::request::{Call, ChatRequest, Message, Role};
 
@@ -48,7 +48,7 @@ impl Templated {
             calls,
             shows_calls,
             arguments_are_text: shows_calls && !accepts(json!({})) && accepts("{}".into()),
-            renames_tool_role: calls == Some(CallFormat::Granite)
+            renames_tool_role: calls == Some(CallSyntax::GRANITE)
                 && source.contains(GRANITE_TOOL_ROLE),
             takes_xml_tools: source.contains(SMOLLM3_TOOLS),
             template,
@@ -62,7 +62,8 @@ impl Templated {
         max_bytes: usize,
     ) -> Result<String, Error> {
         // Llama 3's templates refuse a turn with several calls.
-        let calls_per_turn = if self.calls == Some(CallFormat::Llama3) { 1 } else { usize::MAX };
+        let is_single = self.calls.is_some_and(|format| format.grouping == Grouping::Single);
+        let calls_per_turn = if is_single { 1 } else { usize::MAX };
         let mut messages = Vec::new();
         for message in &request.messages {
             let mut turns = message.calls.chunks(calls_per_turn);
@@ -125,20 +126,24 @@ impl Templated {
     }
 
     fn call_id(&self, id: &str) -> String {
-        if self.calls.is_some_and(CallFormat::is_mistral) { mistral_call_id(id) } else { id.into() }
+        template_call_id(self.calls, id)
     }
 
     /// The calls as the model would have written them.
     fn spell(&self, calls: &[Call], controls: &Controls) -> Result<String, Error> {
-        let opener = self.calls.map_or("", CallFormat::opener);
-        let calls = calls.iter().map(|call| json!({"name": call.name, "arguments": parsed(call)}));
-        let calls = calls.map(|call| controls.disarm_json(&call));
-        if self.calls == Some(CallFormat::Hermes) {
-            let tagged = |call| Ok(format!("{opener}\n{}\n{HERMES_CLOSE}", spaced(&call)?));
-            Ok(calls.map(tagged).collect::<Result<Vec<_>, Error>>()?.join("\n"))
-        } else {
-            Ok(format!("{opener}{}", spaced(&calls.collect())?))
-        }
+        let spell = |call: &Call| {
+            Ok((controls.disarm(&call.name), spaced(&controls.disarm_json(&parsed(call)))?))
+        };
+        let calls = calls.iter().map(spell).collect::<Result<Vec<_>, Error>>()?;
+        Ok(match self.calls {
+            Some(format) => format.write(&calls),
+            None => {
+                let object = |(name, arguments): &(String, String)| {
+                    CallSyntax::HERMES.body.write(name, arguments)
+                };
+                format!("[{}]", Vec::from_iter(calls.iter().map(object)).join(", "))
+            }
+        })
     }
 }
 

@@ -7,19 +7,18 @@
 use super::json::{CallObject, Nesting};
 use super::lexer::{Mark, Symbol};
 use super::output::Output;
-use crate::format::{CallFormat, HERMES_CLOSE, HERMES_OPEN, MISTRAL_ARGUMENTS, MISTRAL_ID};
+use crate::format::{CallBody, CallFormat, Opening};
 
 pub fn marks(format: CallFormat) -> Vec<(&'static str, Mark)> {
-    let others: &[_] = match format {
-        CallFormat::Hermes => &[(HERMES_CLOSE, Mark::CloseCall)],
-        // Granite 3.1 sometimes writes these in place of its own token.
-        CallFormat::Granite => &[(HERMES_OPEN, Mark::OpenCall), (HERMES_CLOSE, Mark::CloseCall)],
-        CallFormat::MistralNamed => {
-            &[(MISTRAL_ID, Mark::CallId), (MISTRAL_ARGUMENTS, Mark::Arguments)]
-        }
-        CallFormat::Llama3 | CallFormat::MistralList => &[],
-    };
-    [&[(format.opener(), Mark::OpenCall)], others].concat()
+    let mut marks = Vec::new();
+    for tags in format.all_tags() {
+        marks.push((tags.open, Mark::OpenCall));
+        marks.extend(tags.close.map(|close| (close, Mark::CloseCall)));
+    }
+    if let CallBody::Named { id_tag, arguments_tag } = format.body {
+        marks.extend([(id_tag, Mark::CallId), (arguments_tag, Mark::Arguments)]);
+    }
+    marks
 }
 
 #[derive(Clone)]
@@ -36,7 +35,7 @@ pub struct Calls {
 /// Offsets are into `held`.
 #[derive(Clone, Copy)]
 enum State {
-    /// Where Llama 3 may begin a call with no mark.
+    /// At the start of the reply, in a format whose calls need no opening tag there.
     Start,
     Text,
     /// After an opening mark or a call.
@@ -66,7 +65,10 @@ struct Name {
 
 impl Calls {
     pub fn new(format: CallFormat) -> Self {
-        let state = if format == CallFormat::Llama3 { State::Start } else { State::Text };
+        let state = match format.opening {
+            Opening::OptionalAtStart => State::Start,
+            Opening::Required => State::Text,
+        };
         Self { format, state, held: String::new(), nesting: Nesting::default(), after_call: false }
     }
 
@@ -108,7 +110,7 @@ impl Calls {
                 self.release_unless_punctuation(output);
             }
             (Between, Symbol::Char(next @ ('[' | ',' | ';'))) => self.held.push(next),
-            (Between, Symbol::Char(_)) if self.format == CallFormat::MistralNamed => {
+            (Between, Symbol::Char(_)) if matches!(self.format.body, CallBody::Named { .. }) => {
                 self.state = Named(Name { start: self.held.len(), end: None, wants_brace: false });
                 self.push(symbol, output);
             }

@@ -7,7 +7,7 @@ use super::output::Output;
 use crate::format::ThinkTags;
 
 /// Where the prompt leaves the model.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Thinking {
     Off,
     Optional(ThinkTags),

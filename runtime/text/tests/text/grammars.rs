@@ -1,27 +1,13 @@
 //! What a grammar allows, and that the parser reads all of that as it was meant.
 
-use inferrum_engine::{TokenId, mask_words};
-use inferrum_text::{Grammar, Prepared};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use inferrum_text::{Grammar, GrammarCost};
 use rand::prelude::*;
 use serde_json::{Value, json};
 
-use crate::support::{FORMATS, Model, Reply, tool, with, with_tools};
-
-fn allowed(grammar: &mut Grammar) -> Vec<TokenId> {
-    let mask = grammar.mask().unwrap();
-    assert_eq!(mask.len(), mask_words(272));
-    let tokens = 0..mask.len() as TokenId * 32;
-    tokens.filter(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
-}
-
-/// Whether the masks let the model write this and then stop.
-fn allows(model: &Model, request: &Value, text: &str) -> bool {
-    let Prepared { grammar, stop_tokens, .. } = model.prepare(request);
-    let mut grammar = grammar.unwrap();
-    model.encode(text).into_iter().chain([stop_tokens[0]]).all(|token| {
-        allowed(&mut grammar).contains(&token) && grammar.accept(token).map(|()| true).unwrap()
-    })
-}
+use crate::masks::{allowed, allows, babble};
+use crate::support::{FORMATS, Model, Reply, tool, with, with_schema, with_tools};
 
 fn schema() -> Value {
     json!({
@@ -44,32 +30,7 @@ fn fits_schema(text: &str) -> bool {
 }
 
 fn json_schema() -> Value {
-    json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema()}}})
-}
-
-/// What a model that knows nothing writes. It favours markers, and so gets to an end.
-fn babble(model: &Model, prepared: &Prepared, rng: &mut StdRng) -> (Reply, String) {
-    let mut grammar = prepared.grammar.clone().unwrap();
-    let mut tokens = Vec::new();
-    let close = model.encode("</think>");
-    loop {
-        // Where this is no token, chance would never spell it.
-        if rng.random_ratio(1, 20) {
-            let mut trial = grammar.clone();
-            if close.iter().all(|&token| trial.accept(token).is_ok()) {
-                grammar = trial;
-                tokens.extend(&close);
-            }
-        }
-        let weight = |&token: &TokenId| if token < 256 { 1 } else { 30 };
-        let token = *allowed(&mut grammar).choose_weighted(rng, weight).unwrap();
-        grammar.accept(token).unwrap();
-        if prepared.stop_tokens.contains(&token) {
-            return (Reply::read(prepared.parser.clone(), &tokens), model.show(&tokens));
-        }
-        tokens.push(token);
-        assert!(tokens.len() < 5000, "{}", model.show(&tokens));
-    }
+    with_schema(&schema())
 }
 
 #[test]
@@ -94,9 +55,10 @@ fn whatever_the_masks_allow_is_read_as_what_was_asked_for() {
             (with(&tools, json_schema()), 0..=99, &["f", "f2"]),
             (tools.clone(), 0..=99, &["f", "f2"]),
         ] {
-            let prepared = model.prepare(&request);
             for _ in 0..12 {
-                let (reply, text) = babble(&model, &prepared, &mut rng);
+                let tokens = babble(&model, &request, &mut rng, 5000).unwrap();
+                let reply = Reply::read(model.prepare(&request).parser, &tokens);
+                let text = model.show(&tokens);
                 let context = format!("{format}: {text:?} is read as {reply:?}");
                 assert!(calls.contains(&reply.calls.len()), "{context}");
                 for (name, arguments) in &reply.calls {
@@ -172,7 +134,8 @@ fn a_request_that_demands_nothing_has_no_grammar() {
 #[test]
 fn a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced() {
     let model = Model::of("llama3");
-    let loose = tool("f", json!({"properties": {"n": {"type": "array", "uniqueItems": true}}}));
+    let loose =
+        tool("f", json!({"properties": {"n": {"type": "array", "contains": {"const": 1}}}}));
     let mut request = json!({"tools": [loose], "tool_choice": "required"});
     assert!(allows(&model, &request, r#"{"name": "f", "parameters": {"n": []}}"#));
     assert!(!allows(&model, &request, r#"{"name": "f", "parameters": {"n": 1}}"#));
@@ -183,7 +146,7 @@ fn a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced() {
 #[test]
 fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_others() {
     let model = Model::of("llama3");
-    let ahead = tool("f", json!({"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}}));
+    let ahead = tool("f", json!({"properties": {"a": {"type": "string", "pattern": r"(x)\1"}}}));
     let plain = tool("g", json!({"properties": {"n": {"type": "integer"}}}));
     let request = json!({"tools": [ahead, plain], "tool_choice": "required"});
     assert!(allows(&model, &request, r#"{"name": "f", "parameters": {"a": "y"}}"#));
@@ -195,8 +158,8 @@ fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_ot
 fn a_completion_is_bare_json_with_bounded_white_space_and_then_only_stops() {
     let model = Model::of("harmony");
     let mut body = json!({"response_format": {"type": "json_object"}, "seed": 1});
-    let mut grammar =
-        model.chat.completion_grammar(body.as_object_mut().unwrap()).unwrap().unwrap();
+    let plan = model.chat.completion_grammar(body.as_object_mut().unwrap()).unwrap().unwrap();
+    let mut grammar = plan.compile(|| false).unwrap();
     assert_eq!(body, json!({"seed": 1}));
     let write = |grammar: &mut Grammar, text: &str| {
         model.encode(text).into_iter().try_for_each(|token| grammar.accept(token))
@@ -208,4 +171,66 @@ fn a_completion_is_bare_json_with_bounded_white_space_and_then_only_stops() {
     write(&mut grammar, "}").unwrap();
     assert_eq!(allowed(&mut grammar), model.encode("<|return|><|call|>"));
     assert!(write(&mut grammar, "a").is_err());
+}
+
+#[test]
+fn a_call_after_granites_spelt_out_tag_is_held_to_its_schema_too() {
+    let model = Model::of("granite");
+    let code = json!({"properties": {"code": {"type": "string", "pattern": "^[A-Z]{3}$"}}});
+    let tools = json!({"tools": [{"function": {"name": "f", "parameters": code, "strict": true}}]});
+    let call = |code| format!(r#"<tool_call>[{{"name": "f", "arguments": {{"code": "{code}"}}}}]"#);
+    for request in [&tools, &with(&tools, json_schema())] {
+        assert!(allows(&model, request, &call("CDG")));
+        assert!(allows(&model, request, &(call("CDG") + "</tool_call>")));
+        assert!(!allows(&model, request, &call("Paris")));
+    }
+    assert!(allows(&model, &tools, &format!("Wait. {}", call("CDG"))));
+    assert!(!allows(&model, &tools, &format!("Wait. {}", call("Paris"))));
+}
+
+#[test]
+fn llama_may_answer_with_any_object_but_one_that_would_be_read_as_a_call() {
+    let model = Model::of("llama3");
+    let tool = json!({"function": {"name": "f", "parameters": schema(), "strict": true}});
+    let request = json!({"tools": [tool], "response_format": {"type": "json_object"}});
+    for (text, wanted) in [
+        (r#"{"city": "Paris"}"#, true),
+        (r#"{"name": "Ada", "parameters": {"n": 0}}"#, true),
+        (r#"{"name": "f", "parameters": {"n": 1}}"#, true),
+        (r#"{"name": "f", "parameters": {"n": 0}}"#, false),
+        (r#"{ "parameters": {"n": 0}, "name": "f"}"#, false),
+    ] {
+        assert_eq!(allows(&model, &request, text), wanted, "{text}");
+    }
+}
+
+#[test]
+fn a_grammar_is_compiled_once_for_all_requests_of_the_same_shape() {
+    let model = Model::of("hermes");
+    let is_cached =
+        |request: &Value| model.prepare(request).grammar.unwrap().cost() == GrammarCost::Cached;
+    let request = with_schema(&json!({"properties": {"a": {}, "b": {}}}));
+    assert!(!is_cached(&request));
+    // What one request has written is no part of the cached grammar.
+    model.grammar(&request).accept(model.encode("{")[0]).unwrap();
+    assert!(allows(&model, &request, "{}"));
+    assert!(is_cached(&with(&request, json!({"messages": [{"role": "user", "content": "Bye"}]}))));
+    for other in [
+        with_schema(&json!({"properties": {"b": {}, "a": {}}})),
+        with(&request, json!({"chat_template_kwargs": {"enable_thinking": true}})),
+        with_tools(request.clone()),
+    ] {
+        assert!(!is_cached(&other), "{other}");
+    }
+}
+
+#[test]
+fn a_compile_ends_when_it_is_cancelled_and_leaves_nothing_in_the_cache() {
+    let model = Model::of("hermes");
+    let plan = || model.prepare(&json_schema()).grammar.unwrap();
+    let checks = AtomicUsize::new(0);
+    let error = plan().compile(|| checks.fetch_add(1, Ordering::Relaxed) >= 20).err().unwrap();
+    assert!(error.problem.ends_with("cancelled"), "{error}");
+    assert_eq!(checks.into_inner(), 21);
+    assert_ne!(plan().cost(), GrammarCost::Cached);
 }

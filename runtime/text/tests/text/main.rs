@@ -1,11 +1,14 @@
 mod checkpoints;
 mod cuts;
+mod formats;
 mod grammars;
 mod harmony;
 mod jinja;
+mod masks;
 mod prompts;
 mod properties;
 mod reference;
 mod refusals;
 mod replies;
+mod schemas;
 mod support;

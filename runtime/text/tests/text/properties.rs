@@ -226,7 +226,7 @@ fn a_damaged_request_is_served_or_refused_by_name() {
                 request.as_object_mut().unwrap().values_mut().choose(&mut rng).unwrap(),
                 &mut rng,
             );
-            match model.try_prepare(&request) {
+            match model.try_compile(&request) {
                 Ok(_) => served += 1,
                 Err(error) => {
                     let field = error.param.split(['.', '[']).next().unwrap();

@@ -72,7 +72,7 @@ fn each_fault_names_its_field() {
             ),
             (schema(json!(null)), SCHEMA, "required"),
             (schema(json!({"type": "integr"})), SCHEMA, "integr"),
-            (schema(json!({"type": "array", "uniqueItems": true})), SCHEMA, "uniqueItems"),
+            (schema(json!({"type": "array", "uniqueItems": true})), SCHEMA, "#/uniqueItems"),
             (schema(json!({"type": "string", "pattern": "("})), SCHEMA, "unclosed group"),
             (schema(json!({"oneOf": [{"minimum": 1}, {"maximum": 2}]})), SCHEMA, "use anyOf"),
             (schema(json!({"$ref": "#/$defs/missing"})), SCHEMA, "missing"),
@@ -166,7 +166,7 @@ fn a_schema_at_each_limit_compiles_and_one_beyond_it_is_refused() {
         (&pattern_properties, 32, "pattern properties"),
         (&pattern, 4096, "bytes of patterns"),
     ] {
-        let mut grammar = model.prepare(&schema(make(limit))).grammar.unwrap();
+        let mut grammar = model.grammar(&schema(make(limit)));
         for token in model.encode("{\"") {
             grammar.accept(token).and_then(|()| grammar.mask()).unwrap();
         }

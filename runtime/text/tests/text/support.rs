@@ -6,7 +6,7 @@ use anyhow::Result;
 use inferrum_engine::{Finish, TokenId};
 pub use inferrum_testing::{read_json, testdata, with};
 use inferrum_text::{
-    Chat, Prepared, ReplyDelta, ReplyParser, RequestError, Tokenizer, TokenizerSettings,
+    Chat, Grammar, Prepared, ReplyDelta, ReplyParser, RequestError, Tokenizer, TokenizerSettings,
 };
 use serde_json::{Value, json};
 
@@ -23,6 +23,10 @@ pub fn tool(name: &str, parameters: Value) -> Value {
 pub fn with_tools(changes: Value) -> Value {
     let tools = ["f", "g"].map(|name| tool(name, json!({"type": "object"})));
     with(&json!({"tools": tools}), changes)
+}
+
+pub fn with_schema(schema: &Value) -> Value {
+    json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}})
 }
 
 pub struct Model {
@@ -74,6 +78,16 @@ impl Model {
         Ok(Self { chat: Chat::new(tokenizer.clone(), settings, &[eos])?, tokenizer })
     }
 
+    /// Also compiles the request's grammar, if it has one.
+    pub fn try_compile(&self, request: &Value) -> Result<Option<Grammar>, RequestError> {
+        self.try_prepare(request)?.grammar.map(|plan| plan.compile(|| false)).transpose()
+    }
+
+    #[track_caller]
+    pub fn grammar(&self, request: &Value) -> Grammar {
+        self.try_compile(request).unwrap_or_else(|error| panic!("{error}: {request}")).unwrap()
+    }
+
     /// There is a message if the request has none.
     pub fn try_prepare(&self, request: &Value) -> Result<Prepared, RequestError> {
         let mut body =
@@ -88,7 +102,7 @@ impl Model {
 
     #[track_caller]
     pub fn refusal(&self, request: &Value) -> RequestError {
-        self.try_prepare(request).err().unwrap_or_else(|| panic!("{request} is accepted"))
+        self.try_compile(request).err().unwrap_or_else(|| panic!("{request} is accepted"))
     }
 
     pub fn encode(&self, text: &str) -> Vec<TokenId> {

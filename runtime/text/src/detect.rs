@@ -1,0 +1,102 @@
+//! Finds a model's format from its vocabulary and from what its template writes.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use crate::format::{CallFormat, CallSyntax, Format, ThinkTags, harmony};
+use crate::prompt::ChatTemplate;
+use crate::reply::{ReplyParser, Thinking};
+use crate::request::{Fields, Tools};
+use crate::{Tokenizer, TokenizerSettings};
+
+/// The tool in the trial conversation. No template has this name in it by chance.
+const TRIAL_TOOL: &str = "trial_tool";
+const TRIAL_MAX_BYTES: usize = 1 << 20;
+/// Signs of formats that have no parser here, although their templates may mention Hermes' tags.
+const OTHER_FORMATS: [&str; 3] = ["<function=", "<arg_key>", "<tool_calls>"];
+
+pub fn format(tokenizer: &Arc<Tokenizer>, settings: &TokenizerSettings) -> Format {
+    let has_token = |text: &str| tokenizer.added_token(text).is_some();
+    if harmony::MARKERS.into_iter().all(has_token) {
+        return Format::Harmony;
+    }
+    let sources = || [&settings.tool_template, &settings.chat_template].into_iter().flatten();
+    let is_mentioned = |text: &str| sources().any(|source| source.contains(text));
+    let think = ThinkTags::ALL
+        .into_iter()
+        .find(|tags| has_token(tags.close) || is_mentioned(tags.open) || is_mentioned(tags.close));
+    let calls = sources().next().and_then(|source| call_format(tokenizer, settings, source));
+    Format::Tagged { think, calls }
+}
+
+/// A vocabulary often has a family's tags although the model was never taught them, so only the
+/// template counts. If it writes calls, the format's parser must be able to read them. Some only
+/// describe them to the model, as those of Granite 3 and SmolLM3 do.
+fn call_format(
+    tokenizer: &Arc<Tokenizer>,
+    settings: &TokenizerSettings,
+    source: &str,
+) -> Option<CallFormat> {
+    if !source.contains("tools") {
+        return None;
+    }
+    // A template that does not compile is reported where it is loaded for use.
+    let template = ChatTemplate::new(source, settings.special_tokens.clone()).ok()?;
+    let turn = turn_with_call(&template);
+    let is_mentioned =
+        |text: &&str| source.contains(text) || turn.as_ref().is_some_and(|it| it.contains(text));
+    if turn.is_none() && OTHER_FORMATS.iter().any(is_mentioned) {
+        return None;
+    }
+    CallSyntax::ALL.into_iter().find(|format| {
+        format.mentions.iter().all(is_mentioned)
+            && turn.as_ref().is_none_or(|turn| is_read_as_call(tokenizer, format, turn))
+    })
+}
+
+fn trial_tools() -> Value {
+    let text = json!({"type": "string", "description": "A text"});
+    let parameters = json!({"type": "object", "properties": {"a": text}, "required": ["a"]});
+    let function = json!({"name": TRIAL_TOOL, "description": "A tool", "parameters": parameters});
+    json!([{"type": "function", "function": function}])
+}
+
+/// What the template writes for an assistant's call. None if it leaves the call out.
+fn turn_with_call(template: &ChatTemplate) -> Option<String> {
+    let render = |messages: Vec<Value>, add_generation_prompt: bool| {
+        let variables = Map::from_iter([
+            ("tools".to_owned(), trial_tools()),
+            ("add_generation_prompt".to_owned(), add_generation_prompt.into()),
+        ]);
+        template.render(messages, variables, TRIAL_MAX_BYTES).ok()
+    };
+    let question = json!({"role": "user", "content": "Hi"});
+    let with_call = |arguments: Value| {
+        let function = json!({"name": TRIAL_TOOL, "arguments": arguments});
+        let call = json!({"id": "123456789", "type": "function", "function": function});
+        let answer = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+        render(vec![question.clone(), answer], false)
+    };
+    let prompt = render(vec![question.clone()], true)?;
+    let arguments = json!({"a": "b"});
+    let whole = with_call(arguments.clone()).or_else(|| with_call(arguments.to_string().into()))?;
+    if whole.matches(TRIAL_TOOL).count() <= prompt.matches(TRIAL_TOOL).count() {
+        return None;
+    }
+    // The two texts may part in the middle of a tag, as `<think>` and `<tool_call>` do.
+    let common = whole.bytes().zip(prompt.bytes()).take_while(|(a, b)| a == b).count();
+    let boundary = whole.as_bytes()[..common].iter().rposition(|byte| b" \n>]".contains(byte));
+    // A template that prints a dict as Python does stands for a model that writes JSON.
+    Some(whole[boundary.map_or(0, |last| last + 1)..].replace('\'', "\""))
+}
+
+fn is_read_as_call(tokenizer: &Arc<Tokenizer>, format: CallFormat, turn: &str) -> bool {
+    let request = Map::from_iter([("tools".to_owned(), trial_tools())]);
+    let Ok(Some(tools)) = Tools::take(&mut Fields::new(request)) else { return false };
+    let mut parser = ReplyParser::tagged(tokenizer.clone(), Thinking::Off, Some((format, &tools)));
+    for token in tokenizer.encode(turn, false).unwrap_or_default() {
+        parser.push(token, None);
+    }
+    parser.has_calls()
+}

@@ -1,0 +1,141 @@
+//! From a shape to a parser that stands at the start of a reply.
+
+use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
+
+use anyhow::{Result, anyhow};
+use llguidance::{ParserFactory, TokenParser, panic_utils};
+use serde_json::{Value, json};
+
+use super::duplicates::Roots;
+use super::frame::Frame;
+use super::fuel::Fuel;
+use super::schema::{JsonGrammar, Root, Strictness};
+use super::shape::{Schema, Shape};
+use crate::Tokenizer;
+use crate::format::{Format, Opening};
+use crate::request::RequestError;
+
+/// What llguidance keeps for each symbol and its rules, outside its lexer.
+const BYTES_PER_SYMBOL: usize = 512;
+
+/// What all requests of one shape share.
+pub struct Compiled {
+    pub parser: TokenParser,
+    /// None if the grammar alone keeps out duplicates.
+    pub duplicates: Option<Roots>,
+    /// About the memory that copies of the parser do not copy.
+    pub shared_bytes: usize,
+}
+
+pub fn refusal(param: &str, cause: impl Display) -> RequestError {
+    RequestError::invalid(param, format_args!("cannot be enforced: {cause}"))
+}
+
+/// Calls llguidance, which panics at some of its limits. Its errors go on to quote the grammar and
+/// the reply, which must not reach a log, so only their first line is kept.
+pub fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    let result = panic_utils::catch_unwind(AssertUnwindSafe(call));
+    result.map_err(|error| anyhow!("{}", error.to_string().lines().next().unwrap_or_default()))
+}
+
+pub fn compile(
+    shape: &Shape,
+    tokenizer: &Tokenizer,
+    factory: &ParserFactory,
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<Compiled, RequestError> {
+    let refuse_all = |error| refusal(shape.cause, error);
+    let fuel = Fuel::new(shape.fuel, is_cancelled);
+    let mut json = JsonGrammar::new(&fuel).map_err(refuse_all)?;
+
+    let mut add = |schema: &Schema, restriction| {
+        add_schema(&mut json, schema, restriction).map_err(|error| refusal(&schema.param, error))
+    };
+    let answer = shape.answer_schema().map(|it| add(it, answer_restriction(shape))).transpose()?;
+    let arguments = shape.tools.iter().map(|tool| add(&tool.arguments, None));
+    let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
+
+    let productive = json.cfg.productive();
+    let tool_schemas = shape.tools.iter().map(|tool| &tool.arguments);
+    let schemas = shape.answer_schema().into_iter().chain(tool_schemas);
+    for (schema, &root) in schemas.zip(answer.iter().chain(&arguments)) {
+        json.check_satisfiable(root, &productive).map_err(|error| refusal(&schema.param, error))?;
+    }
+    // If there is one schema, a limit that llguidance meets can only be about that.
+    let param = match (shape.answer_schema(), shape.tools.as_slice()) {
+        (Some(schema), []) => &schema.param,
+        (None, [tool]) => &tool.arguments.param,
+        _ => shape.cause,
+    };
+    start_parser(json, answer, &arguments, shape, tokenizer, factory)
+        .map_err(|error| refusal(param, error))
+}
+
+fn add_schema(json: &mut JsonGrammar, schema: &Schema, restriction: Option<Value>) -> Result<Root> {
+    let value = serde_json::from_str(&schema.json)?;
+    // A tool that is not strict promises nothing, so a pattern that cannot be compiled, such as one
+    // with a back-reference, is no reason to refuse it.
+    let may_give_up = schema.strictness == Strictness::Lenient && schema.json.contains("\"pattern");
+    match json.add(&value, restriction.as_ref(), schema.strictness) {
+        Err(_) if may_give_up => json.add(&json!({"type": "object"}), None, schema.strictness),
+        result => result,
+    }
+}
+
+/// Where a call needs no tag, the parser takes an object that names a tool for a call. So that is
+/// what an answer must not be.
+fn answer_restriction(shape: &Shape) -> Option<Value> {
+    let Format::Tagged { calls: Some(format), .. } = shape.format else { return None };
+    if format.opening == Opening::Required || shape.tools.is_empty() {
+        return None;
+    }
+    let names: Vec<_> = shape.tools.iter().map(|tool| regex_syntax::escape(&tool.name)).collect();
+    let no_tool = format!("^(?!({})$)", names.join("|"));
+    Some(json!({"patternProperties": {"^name$": {"pattern": no_tool}}}))
+}
+
+fn start_parser(
+    json: JsonGrammar,
+    answer: Option<Root>,
+    arguments: &[Root],
+    shape: &Shape,
+    tokenizer: &Tokenizer,
+    factory: &ParserFactory,
+) -> Result<Compiled> {
+    let punctuation = json.punctuation;
+    let needs_duplicate_check = json.needs_duplicate_check;
+    let (mut cfg, mut regexes, nodes) = json.into_parts();
+    let mut frame = Frame {
+        cfg: &mut cfg,
+        regexes: &mut regexes,
+        punctuation,
+        tokenizer,
+        shape,
+        answer: answer.map(|root| root.symbol),
+        arguments: &Vec::from_iter(arguments.iter().map(|root| root.symbol)),
+    };
+    let start = frame.reply()?;
+
+    let fuel = regexes.fuel;
+    let mut shared_bytes = cfg.symbol_count() * BYTES_PER_SYMBOL + regexes.memory_bytes();
+    let grammar = cfg.finish(start, regexes.into_builder())?;
+    // llguidance's own two steps cannot be interrupted, so cancellation is checked before each.
+    fuel.spend(0)?;
+    let mut parser = guarded(|| factory.create_parser_from_init_default(grammar))?;
+    fuel.spend(0)?;
+    guarded(|| {
+        parser.start_without_prompt();
+        parser.compute_mask()
+    })?;
+
+    let mut duplicates = None;
+    if needs_duplicate_check {
+        shared_bytes += nodes.memory_bytes() + shape.schema_bytes();
+        let names = shape.tools.iter().map(|tool| tool.name.clone());
+        let arguments = names.zip(arguments.iter().map(|root| root.node)).collect();
+        let answer = answer.map(|root| root.node);
+        duplicates = Some(Roots { nodes, answer, arguments });
+    }
+    Ok(Compiled { parser, duplicates, shared_bytes })
+}
