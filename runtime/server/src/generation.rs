@@ -76,7 +76,8 @@ impl Generation {
                     let token = sample.token;
                     let mut delta = self.delta(stamp, sample, finish);
                     delta.prompt_scores = std::mem::take(&mut prompt_scores);
-                    if delta.finish_reason.is_some() {
+                    if let Some(reason) = delta.finish_reason {
+                        self.finish(token, reason).await.map_err(Failure::Grammar)?;
                         return Ok(delta);
                     }
                     deltas.send(delta)?;
@@ -130,7 +131,6 @@ impl Generation {
             Some(Finish::Length)
         };
         if let Some(finish) = finish {
-            self.record.end(Ending::Finished(finish));
             delta.finish_reason = Some(match finish {
                 Finish::Stop if parser.has_calls() => FinishReason::ToolCalls,
                 Finish::Stop => FinishReason::Stop,
@@ -138,6 +138,16 @@ impl Generation {
             });
         }
         delta
+    }
+
+    /// A reply that has stopped counts as finished only once its grammar has checked it.
+    async fn finish(&mut self, last: TokenId, reason: FinishReason) -> anyhow::Result<()> {
+        let finish = if reason == FinishReason::Length { Finish::Length } else { Finish::Stop };
+        if let Some(mut shared) = self.reader.grammar.take().filter(|_| finish == Finish::Stop) {
+            spawn_blocking(move || Arc::make_mut(&mut shared).accept(last)).await??;
+        }
+        self.record.end(Ending::Finished(finish));
+        Ok(())
     }
 
     /// A mask can take milliseconds, in which this thread has other choices' tokens to pass on.

@@ -128,6 +128,6 @@ impl GrammarPlan {
             Some(compiled) => compiled,
             None => compiler.compile(&shape, is_cancelled)?,
         };
-        Ok(Grammar::new(compiled, Arc::clone(&compiler.tokenizer), reply_parser))
+        Ok(Grammar::new(shape, compiled, Arc::clone(&compiler.tokenizer), reply_parser))
     }
 }

@@ -6,8 +6,9 @@
 //!
 //! A shape's grammar is a frame of reasoning, text and tool calls ([`frame`]) around JSON values
 //! ([`schema`]). What no grammar can say, that keys or items differ, is kept out of the masks by
-//! [`duplicates`].
+//! [`duplicates`], and a [`backstop`] validates the finished reply.
 
+mod backstop;
 mod cache;
 mod cfg;
 mod compile;

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use inferrum_engine::{TokenId, mask_words};
+use anyhow::{Context, Result, bail, ensure};
+use inferrum_engine::{Finish, TokenId, mask_words};
 use llguidance::TokenParser;
 use llguidance::toktrie::SimpleVob;
 
+use super::backstop;
 use super::compile::{Compiled, guarded};
 use super::duplicates::Duplicates;
+use super::shape::{Answer, Shape};
 use crate::Tokenizer;
 use crate::reply::{ReplyDelta, ReplyParser};
 
@@ -18,11 +20,14 @@ const BYTES_PER_REPLY_BYTE: usize = 64;
 
 /// The state of one choice of one request. After an error it is of no more use.
 pub struct Grammar {
+    shape: Arc<Shape>,
     compiled: Arc<Compiled>,
     tokenizer: Arc<Tokenizer>,
     parser: TokenParser,
     /// It tells where in the reply a JSON value begins.
     reply_parser: ReplyParser,
+    /// All that it has found so far.
+    reply: ReplyDelta,
     /// For the JSON value that was begun last.
     duplicates: Option<Duplicates>,
     /// What the parser has come to hold by reading the reply.
@@ -32,11 +37,13 @@ pub struct Grammar {
 impl Clone for Grammar {
     fn clone(&self) -> Self {
         Self {
+            shape: Arc::clone(&self.shape),
             compiled: Arc::clone(&self.compiled),
             tokenizer: Arc::clone(&self.tokenizer),
             // A shallow copy would share a lock, and a budget of lexer states.
             parser: self.parser.deep_clone(),
             reply_parser: self.reply_parser.clone(),
+            reply: self.reply.clone(),
             duplicates: self.duplicates.clone(),
             reply_bytes: self.reply_bytes,
         }
@@ -45,12 +52,14 @@ impl Clone for Grammar {
 
 impl Grammar {
     pub(super) fn new(
+        shape: Arc<Shape>,
         compiled: Arc<Compiled>,
         tokenizer: Arc<Tokenizer>,
         reply_parser: ReplyParser,
     ) -> Self {
         let parser = compiled.parser.deep_clone();
-        Self { compiled, tokenizer, parser, reply_parser, duplicates: None, reply_bytes: 0 }
+        let reply = ReplyDelta::default();
+        Self { shape, compiled, tokenizer, parser, reply_parser, reply, duplicates: None, reply_bytes: 0 }
     }
 
     /// About the memory that this state holds, and that a clone of it would. It grows with the reply.
@@ -60,7 +69,8 @@ impl Grammar {
 
     /// About the memory that all clones share, besides what each holds.
     pub fn shared_bytes(&self) -> usize {
-        self.compiled.shared_bytes + self.compiled.parser.parser.lexer_stats().num_bytes
+        let lexer_bytes = self.compiled.parser.parser.lexer_stats().num_bytes;
+        self.shape.schema_bytes() + self.compiled.shared_bytes + lexer_bytes
     }
 
     /// The tokens that may come next, as [`inferrum_engine::RowProcessors::mask`] wants them. There
@@ -74,14 +84,23 @@ impl Grammar {
         Ok(mask.as_slice()[..mask_words(self.tokenizer.vocabulary.size())].to_vec())
     }
 
+    /// It must also get the token that ends the reply, for which it fails if the reply does not fit.
     pub fn accept(&mut self, token: TokenId) -> Result<()> {
         if self.parser.stopped() {
-            ensure!(
-                self.complete()?.is_allowed(token),
-                "the token {token} follows a complete reply"
-            );
-            return Ok(());
+            let is_stop_token = self.complete()?.is_allowed(token);
+            ensure!(is_stop_token, "the token {token} follows a complete reply");
+        } else {
+            self.advance(token)?;
         }
+        let is_stop_token = self.parser.token_env.tok_trie().eos_tokens().contains(&token);
+        let delta = self.reply_parser.push(token, is_stop_token.then_some(Finish::Stop));
+        self.follow_json(token, &delta)?;
+        let is_last = is_stop_token || delta.stopped;
+        self.reply.append(delta);
+        if is_last { self.check_reply() } else { Ok(()) }
+    }
+
+    fn advance(&mut self, token: TokenId) -> Result<()> {
         let items_before = self.parser.parser_stats().all_items;
         guarded(|| {
             self.parser.consume_token(token)?;
@@ -89,8 +108,21 @@ impl Grammar {
         })?;
         self.reply_bytes += (self.parser.parser_stats().all_items - items_before) * BYTES_PER_ITEM
             + self.tokenizer.vocabulary.bytes(token).len() * BYTES_PER_REPLY_BYTE;
-        let delta = self.reply_parser.push(token, None);
-        self.follow_json(token, &delta)
+        Ok(())
+    }
+
+    fn check_reply(&self) -> Result<()> {
+        for call in &self.reply.calls {
+            let name = call.start.as_ref().map(|start| &start.name);
+            let tool = self.shape.tools.iter().find(|tool| Some(&tool.name) == name);
+            backstop::check(&tool.context("the reply calls no known tool")?.arguments, &call.arguments)?;
+        }
+        match &self.shape.answer {
+            _ if self.reply_parser.has_calls() => Ok(()),
+            Answer::Nothing => bail!("the reply has no call"),
+            Answer::Text => Ok(()),
+            Answer::Json(schema) => backstop::check(schema, &self.reply.content),
+        }
     }
 
     /// The mask of a parser that has stopped, which allows only the stop tokens.

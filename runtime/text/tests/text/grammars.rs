@@ -234,3 +234,30 @@ fn a_compile_ends_when_it_is_cancelled_and_leaves_nothing_in_the_cache() {
     assert_eq!(checks.into_inner(), 21);
     assert_ne!(plan().cost(), GrammarCost::Cached);
 }
+
+/// Draft 7 ignores what stands beside a `$ref`, so any value fits both of these alternatives. The
+/// grammar heeds it, as later drafts do.
+#[test]
+fn a_finished_reply_that_does_not_fit_is_an_error() {
+    let branch = |kind| json!({"$ref": "#/definitions/any", "type": kind});
+    let schema = json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "properties": {"a": {"oneOf": [branch("null"), branch("string")]}},
+        "definitions": {"any": {}},
+    });
+    let tool = json!({"function": {"name": "f", "parameters": schema, "strict": true}});
+    let one_call = json!({"tools": [tool], "parallel_tool_calls": false});
+    let model = Model::of("llama3");
+    for (request, text) in [
+        (with_schema(&schema), r#"{"a": null}<|eot_id|>"#),
+        (json!({"tools": [tool]}), r#"{"name": "f", "parameters": {"a": null}}<|eom_id|>"#),
+        (one_call, r#"{"name": "f", "parameters": {"a": null}"#),
+    ] {
+        let mut grammar = model.grammar(&request);
+        let tokens = model.encode(text);
+        let (&last, others) = tokens.split_last().unwrap();
+        others.iter().for_each(|&token| grammar.accept(token).unwrap());
+        let error = grammar.accept(last).unwrap_err().to_string();
+        assert!(error.starts_with("the reply does not fit"), "{error}");
+    }
+}

@@ -7,6 +7,7 @@ mod jinja;
 mod masks;
 mod prompts;
 mod properties;
+mod random_schemas;
 mod reference;
 mod refusals;
 mod replies;
