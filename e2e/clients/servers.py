@@ -1,4 +1,4 @@
-"""The two servers that test.sh has started, and what is known about their models."""
+"""The servers that test.sh has started, and what is known about their models."""
 
 import json
 import os
@@ -9,6 +9,8 @@ from typing import Any
 CHAT_URL = os.environ["CHAT_URL"]
 CHAT_MODEL = os.environ["CHAT_MODEL"]
 TOOLS_URL = os.environ["TOOLS_URL"]
+# A model of random weights with a short context, so that any request ends soon.
+TINY_URL = os.environ["TINY_URL"]
 API_KEY = os.environ["OPENAI_API_KEY"]
 
 # Greedy answers of the chat model, from `transformers` in float32.

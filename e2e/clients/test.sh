@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Points real clients at the server: OpenAI's for Python and Node, aiperf and lm-eval.
+# Points real clients at the server: OpenAI's for Python and Node, aiperf, lm-eval and schemathesis.
 #
 #   e2e/clients/test.sh PATH_TO_INFERRUM [PYTEST_ARG...]
 #
@@ -62,12 +62,12 @@ export PYTHONPYCACHEPREFIX=$clients/bytecode
 export HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 WANDB_MODE=disabled
 export OPENAI_API_KEY=sesame
 
-# serve NAME FOLDER: starts a server, and sets `url` once it is ready.
+# serve NAME FOLDER MAX_LEN: starts a server, and sets `url` once it is ready.
 serve() {
   local log=$scratch/$1.log
   : >"$log"
   INFERRUM_API_KEY=$OPENAI_API_KEY "$inferrum" serve "$2" --served-model-name "$1" --port 0 \
-    --device cpu --max-model-len 2048 --kv-cache-memory-bytes 512MiB 2>"$log" &
+    --device cpu --max-model-len "$3" --kv-cache-memory-bytes 512MiB 2>"$log" &
   servers+=($!)
   local deadline=$((SECONDS + 300))
   until grep -q 'ready to serve' "$log"; do
@@ -79,10 +79,12 @@ serve() {
   done
   url=$(sed -n 's/.*listening on \(http:[^ ]*\).*/\1/p' "$log")
 }
-serve chat "$chat_folder"
+serve chat "$chat_folder" 2048
 export CHAT_URL=$url
-serve tools "$tools_folder"
+serve tools "$tools_folder" 2048
 export TOOLS_URL=$url
+serve tiny ../../testdata/tiny-llama 64
+export TINY_URL=$url
 
 status=0
 PATH=$clients/bin:$PATH pytest --disable-plugin-autoload -p pytest_timeout -p no:cacheprovider \

@@ -19,7 +19,7 @@ const FREE_DELTAS: usize = 16;
 #[derive(Default)]
 pub struct Delta {
     pub choice: usize,
-    pub text: ReplyDelta,
+    pub output: ReplyDelta,
     pub samples: Vec<Sample>,
     /// In the first delta, if they were asked for: the prompt's tokens after the first.
     pub prompt_scores: Vec<Sample>,
@@ -129,7 +129,7 @@ impl Deltas {
         let mut choices = Delta::empty(self.unfinished);
         while let Some(delta) = self.next().await? {
             let whole = &mut choices[delta.choice];
-            whole.text.append(delta.text);
+            whole.output.append(delta.output);
             whole.samples.extend(delta.samples);
             whole.prompt_scores.extend(delta.prompt_scores);
             (whole.finish_reason, whole.counts) = (delta.finish_reason, delta.counts);

@@ -1,12 +1,12 @@
-//! OpenAI's error object.
+//! Why a request was refused, or has failed. Each protocol has its own shape for it.
 
 use std::fmt::Display;
 
 use axum::Json;
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use inferrum_text::RequestError;
-use serde_json::{Value, json};
+use inferrum_text::{Part, RequestError};
+use serde::Serialize;
 
 use crate::deltas::Failure;
 use crate::ending::Ending;
@@ -18,9 +18,10 @@ const MAX_MESSAGE_BYTES: usize = 500;
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
-    message: String,
-    param: Option<String>,
-    code: Option<&'static str>,
+    pub message: String,
+    /// The path of the field at fault.
+    pub param: Option<String>,
+    pub code: Option<&'static str>,
     /// How the request is counted.
     pub ending: Ending,
 }
@@ -42,6 +43,13 @@ impl ApiError {
 
     pub fn too_long(param: &str, problem: impl Display) -> Self {
         Self { code: Some("context_length_exceeded"), ..Self::invalid(param, problem) }
+    }
+
+    /// `param_of` gives the protocol's name for the part at fault.
+    pub fn about(param_of: fn(Part) -> String, error: RequestError) -> Self {
+        let RequestError { part, problem, too_long } = error;
+        let param = param_of(part);
+        if too_long { Self::too_long(&param, problem) } else { Self::invalid(&param, problem) }
     }
 
     pub fn unknown_model(asked: &str, served: &str) -> Self {
@@ -74,19 +82,21 @@ impl ApiError {
         Self { ending: Ending::Failed, ..Self::new(StatusCode::INTERNAL_SERVER_ERROR, message) }
     }
 
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_client_error() => "invalid_request_error",
-            _ => "server_error",
+    /// The response with this error's status and headers, and a protocol's `body`.
+    pub fn respond_with(&self, body: impl Serialize) -> Response {
+        let mut response = (self.status, Json(body)).into_response();
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some((header::RETRY_AFTER, "1"))
+            }
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::REQUEST_TIMEOUT => Some((header::CONNECTION, "close")),
+            _ => None,
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
-    }
-}
-
-impl From<RequestError> for ApiError {
-    fn from(RequestError { param, problem, too_long }: RequestError) -> Self {
-        if too_long { Self::too_long(&param, problem) } else { Self::invalid(&param, problem) }
+        if let Some((name, value)) = advice {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        response
     }
 }
 
@@ -103,23 +113,5 @@ impl From<QueueFull> for ApiError {
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         Self::internal(failure)
-    }
-}
-
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
-        let advice = match self.status {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                Some((header::RETRY_AFTER, "1"))
-            }
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-            StatusCode::REQUEST_TIMEOUT => Some((header::CONNECTION, "close")),
-            _ => None,
-        };
-        if let Some((name, value)) = advice {
-            response.headers_mut().insert(name, HeaderValue::from_static(value));
-        }
-        response
     }
 }

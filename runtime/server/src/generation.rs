@@ -124,9 +124,9 @@ impl Generation {
         let mut delta =
             Delta { choice: self.choice, counts: self.record.counts(), ..Delta::default() };
         let finish = if *wants_tokens {
-            delta.text = parser.push(sample.token, finish);
+            delta.output = parser.push(sample.token, finish);
             delta.samples = vec![sample];
-            if delta.text.stopped { Some(Finish::Stop) } else { finish }
+            if delta.output.stop.is_some() { Some(Finish::Stop) } else { finish }
         } else {
             Some(Finish::Length)
         };

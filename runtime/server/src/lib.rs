@@ -17,6 +17,10 @@ pub mod http;
 mod metrics;
 mod model;
 mod prefill;
+pub mod protocols;
+pub mod request;
 pub mod route;
 mod serve;
 mod threads;
+
+pub use self::model::TextProcessor;

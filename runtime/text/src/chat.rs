@@ -1,19 +1,17 @@
-//! From the fields of a chat request to all that generating its reply takes.
+//! From a conversation to its prompt, and to all that is needed to read the reply.
 
-use std::mem;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use inferrum_engine::TokenId;
 use minijinja::ErrorKind;
-use serde_json::{Map, Value, json};
 
 use crate::controls::Controls;
 use crate::format::{Format, harmony};
 use crate::grammar::{Compiler, GrammarPlan, Shape};
 use crate::prompt::{self, Templated};
 use crate::reply::{ReplyParser, Thinking};
-use crate::request::{ChatRequest, Fields, RequestError, ResponseFormat};
+use crate::request::{Conversation, Message, Part, RequestError, ResponseFormat, Role};
 use crate::{Tokenizer, TokenizerSettings, detect};
 
 /// Far more than a template makes of the short conversations that are tried at start.
@@ -81,39 +79,21 @@ impl Chat {
     /// Tries a few conversations, since a template may also name tokens that it writes only for
     /// images. One that the template refuses proves nothing.
     fn check_template_tokens(&self) -> Result<()> {
-        let message = |role| json!({"role": role, "content": "a"});
-        let tool = json!({"name": "f", "description": "a", "parameters": {"type": "object"}});
-        let conversations = [
-            json!({"messages": (["user", "assistant", "user"].map(message))}),
-            json!({"messages": (["system", "user"].map(message))}),
-            json!({"messages": [message("user")], "tools": [{"type": "function", "function": tool}]}),
-        ];
-        for conversation in conversations {
-            let mut body = serde_json::from_value(conversation)?;
-            if let Ok(prepared) = self.prepare(&mut body, TRIAL_MAX_LEN) {
+        for conversation in trial_conversations() {
+            if let Ok(prepared) = self.prepare(conversation, TRIAL_MAX_LEN) {
                 self.tokenizer.check_in_vocabulary(&prepared.prompt)?;
             }
         }
         Ok(())
     }
 
-    /// Takes its fields out of `body`: `messages`, `tools`, `tool_choice`, `parallel_tool_calls`,
-    /// `response_format`, `reasoning_effort`, `chat_template_kwargs` and `add_generation_prompt`.
-    ///
-    /// This can take a while. A prompt that is far longer than `max_len` is refused untokenized.
-    pub fn prepare(
-        &self,
-        body: &mut Map<String, Value>,
-        max_len: usize,
-    ) -> Result<Prepared, RequestError> {
-        let request = read(body, ChatRequest::take)?;
+    /// Renders and tokenizes a conversation, and compiles nothing. A prompt that is far longer than
+    /// `max_len` is refused before it is tokenized.
+    pub fn prepare(&self, request: Conversation, max_len: usize) -> Result<Prepared, RequestError> {
         let tools = request.tools.as_ref();
         let text = self.render(&request, max_len)?;
-        if self.tokenizer.is_far_longer(&text, max_len) {
-            return Err(RequestError::far_too_long("messages", max_len));
-        }
-        let prompt = self.tokenizer.encode_chat(&text, &self.controls).map_err(|error| {
-            RequestError::invalid("messages", format_args!("cannot be tokenized: {error}"))
+        let prompt = self.tokenizer.encode_within(&text, max_len, |text| {
+            self.tokenizer.encode_chat(text, &self.controls)
         })?;
 
         let tokenizer = self.tokenizer.clone();
@@ -133,53 +113,57 @@ impl Chat {
         Ok(Prepared { prompt, stop_tokens: self.stop_tokens.clone(), parser, grammar })
     }
 
-    /// Takes `response_format` out of the body of a plain completion.
+    /// The grammar of a plain completion, which is bare JSON.
     pub fn completion_grammar(
         &self,
-        body: &mut Map<String, Value>,
+        response_format: Option<&ResponseFormat>,
     ) -> Result<Option<GrammarPlan>, RequestError> {
         let plain = Format::Tagged { think: None, calls: None };
-        let response_format = read(body, ResponseFormat::take)?;
-        let shape = Shape::new(plain, Thinking::Off, None, response_format.as_ref())?;
+        let shape = Shape::new(plain, Thinking::Off, None, response_format)?;
         Ok(shape.map(|shape| self.compiler.plan(shape, ReplyParser::plain(self.tokenizer.clone()))))
     }
 
-    fn render(&self, request: &ChatRequest, max_len: usize) -> Result<String, RequestError> {
+    fn render(&self, request: &Conversation, max_len: usize) -> Result<String, RequestError> {
         let Format::Tagged { calls, .. } = self.format else {
             return prompt::harmony::render(request, &self.controls);
         };
         let for_tools = self.tool_template.as_ref().filter(|_| request.tools.is_some());
         let Some(template) = for_tools.or(self.template.as_ref()) else {
-            let problem = "need a chat template, and this model has none; use /v1/completions";
-            return Err(RequestError::invalid("messages", problem));
+            let problem = "need a chat template, and this model has none; send a plain prompt instead";
+            return Err(RequestError::invalid(Part::Prompt, problem));
         };
         if request.tools.is_some() && calls.is_none() {
             let problem = "cannot be used: this model's chat template has none of the tool \
                 formats Hermes, Llama 3, Mistral, Granite and harmony";
-            return Err(RequestError::invalid("tools", problem));
+            return Err(RequestError::invalid(Part::Tools, problem));
         }
         // They are about to be parsed, and a JSON value takes far more memory than its text.
         let calls = request.messages.iter().flat_map(|message| &message.calls);
         let arguments: String = calls.map(|call| call.arguments.as_str()).collect();
         if self.tokenizer.is_far_longer(&arguments, max_len) {
-            return Err(RequestError::far_too_long("messages", max_len));
+            return Err(RequestError::far_too_long(max_len));
         }
         let text = template.render(request, &self.controls, self.tokenizer.most_bytes(max_len));
         text.map_err(|error| match error.kind() {
-            ErrorKind::WriteFailure => RequestError::far_too_long("messages", max_len),
+            ErrorKind::WriteFailure => RequestError::far_too_long(max_len),
             _ => RequestError::invalid(
-                "messages",
+                Part::Prompt,
                 format_args!("do not suit the model's chat template: {error}"),
             ),
         })
     }
 }
 
-fn read<T>(body: &mut Map<String, Value>, take: impl FnOnce(&mut Fields) -> T) -> T {
-    let mut fields = Fields::new(mem::take(body));
-    let taken = take(&mut fields);
-    *body = fields.rest;
-    taken
+fn trial_conversations() -> [Conversation; 3] {
+    let of_roles = |roles: &[Role]| {
+        let message = |&role| Message { role, content: "a".to_owned(), ..Message::default() };
+        Conversation { messages: roles.iter().map(message).collect(), ..Conversation::default() }
+    };
+    [
+        of_roles(&[Role::User, Role::Assistant, Role::User]),
+        of_roles(&[Role::System, Role::User]),
+        Conversation { tools: detect::trial_tools(), ..of_roles(&[Role::User]) },
+    ]
 }
 
 fn stop_tokens(tokenizer: &Tokenizer, format: Format, eos_tokens: &[TokenId]) -> Vec<TokenId> {

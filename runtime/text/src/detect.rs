@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use crate::format::{CallFormat, CallSyntax, Format, ThinkTags, harmony};
 use crate::prompt::ChatTemplate;
 use crate::reply::{ReplyParser, Thinking};
-use crate::request::{Fields, Tools};
+use crate::request::{Tool, ToolChoice, Tools};
 use crate::{Tokenizer, TokenizerSettings};
 
 /// The tool in the trial conversation. No template has this name in it by chance.
@@ -55,18 +55,29 @@ fn call_format(
     })
 }
 
-fn trial_tools() -> Value {
+fn trial_tool() -> Tool {
     let text = json!({"type": "string", "description": "A text"});
     let parameters = json!({"type": "object", "properties": {"a": text}, "required": ["a"]});
     let function = json!({"name": TRIAL_TOOL, "description": "A tool", "parameters": parameters});
-    json!([{"type": "function", "function": function}])
+    Tool {
+        name: TRIAL_TOOL.to_owned(),
+        description: Some("A tool".to_owned()),
+        parameters: parameters.as_object().cloned(),
+        strict: false,
+        definition: json!({"type": "function", "function": function}),
+    }
+}
+
+/// The tools of the conversations that a template is tried with.
+pub fn trial_tools() -> Option<Tools> {
+    Tools::new(vec![trial_tool()], ToolChoice::Auto, true).expect("the trial tool is valid")
 }
 
 /// What the template writes for an assistant's call. None if it leaves the call out.
 fn turn_with_call(template: &ChatTemplate) -> Option<String> {
     let render = |messages: Vec<Value>, add_generation_prompt: bool| {
         let variables = Map::from_iter([
-            ("tools".to_owned(), trial_tools()),
+            ("tools".to_owned(), json!([trial_tool().definition])),
             ("add_generation_prompt".to_owned(), add_generation_prompt.into()),
         ]);
         template.render(messages, variables, TRIAL_MAX_BYTES).ok()
@@ -92,9 +103,8 @@ fn turn_with_call(template: &ChatTemplate) -> Option<String> {
 }
 
 fn is_read_as_call(tokenizer: &Arc<Tokenizer>, format: CallFormat, turn: &str) -> bool {
-    let request = Map::from_iter([("tools".to_owned(), trial_tools())]);
-    let Ok(Some(tools)) = Tools::take(&mut Fields::new(request)) else { return false };
-    let mut parser = ReplyParser::tagged(tokenizer.clone(), Thinking::Off, Some((format, &tools)));
+    let tools = trial_tools();
+    let mut parser = ReplyParser::tagged(tokenizer.clone(), Thinking::Off, Some(format).zip(tools.as_ref()));
     for token in tokenizer.encode(turn, false).unwrap_or_default() {
         parser.push(token, None);
     }

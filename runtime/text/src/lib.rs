@@ -1,7 +1,7 @@
 //! Between text and tokens. Nothing here does I/O once a model's files are read.
 //!
-//! [`Chat::prepare`] turns a request into a prompt, a [`ReplyParser`] for the tokens that come
-//! back, and a [`GrammarPlan`] if the reply must have a certain shape.
+//! [`Chat::prepare`] turns a [`Conversation`] into a prompt, a [`ReplyParser`] for the tokens that
+//! come back, and a [`GrammarPlan`] if the reply must have a certain shape.
 
 mod chat;
 mod controls;
@@ -18,8 +18,8 @@ mod vocabulary;
 
 pub use chat::{Chat, Prepared};
 pub use grammar::{Grammar, GrammarCost, GrammarPlan};
-pub use reply::{CallDelta, CallStart, ReplyDelta, ReplyParser};
-pub use request::{Fields, RequestError};
+pub use reply::{CallDelta, CallStart, OutputItem, ReplyDelta, ReplyParser, Stop};
+pub use request::{Call, Conversation, Message, Part, RequestError, ResponseFormat, Role, Tool, ToolChoice, Tools};
 pub use settings::TokenizerSettings;
 pub use tokenizer::Tokenizer;
 pub use vocabulary::Vocabulary;

@@ -5,24 +5,22 @@ use std::iter::zip;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, Method, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use serde::Serialize;
 
 use super::intake::{InFlight, Intake};
-use super::reply::Reply;
-use super::request::{Validated, validate};
-use super::{App, aside, body, client_id, frontend};
+use super::{App, aside, client_id, frontend};
 use crate::deltas::Deltas;
 use crate::error::ApiError;
 use crate::generation::Generation;
 use crate::http::REQUEST_ID;
 use crate::metrics::Record;
 use crate::model::{Frontend, Model};
+use crate::protocols::{self, Parsed, Protocol, Reply};
+use crate::request::{self, Built, PendingGrammar};
 use crate::route::Route;
 
 const RANK_HEADER: &str = "X-data-parallel-rank";
@@ -31,7 +29,8 @@ pub async fn generate(route: Route, State(app): State<Arc<App>>, http: Request) 
     let record = Record::open(route, client_id(&http), Arc::clone(&app.metrics));
     let id = [(REQUEST_ID, record.id.clone())];
     let allow = (http.method() != Method::POST).then_some([(header::ALLOW, "POST")]);
-    (id, allow, answer(route, app, http, record).await).into_response()
+    let response = answer(route, app, http, record).await;
+    (id, allow, response.map_err(|error| protocols::of(route).refuse(error))).into_response()
 }
 
 async fn answer(
@@ -45,12 +44,13 @@ async fn answer(
         Intake::of(app, http).await.inspect_err(|error| record.ending = error.ending)?;
     let starting =
         intake.process(move |app, model, body| start(route, app, model, body, rank, record));
-    let (deltas, mut reply) = starting.await?;
+    let (deltas, reply) = starting.await?;
     if reply.is_streamed() {
-        return Ok(event_stream(deltas, reply, in_flight));
+        return Ok(event_stream(protocols::of(route), deltas, reply, in_flight));
     }
     let whole = deltas.whole().await?;
-    aside(move || Json(reply.whole(&whole)).into_response()).await
+    let json = aside(move || reply.whole(&whole)).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
 /// Validates the request and hands it to the engine.
@@ -66,15 +66,18 @@ fn start(
         frontend(model).inspect_err(|error| record.ending = error.ending)?;
     let accept = || {
         let rank = rank.map(|value| parse_rank(&value, model.engine.num_ranks())).transpose()?;
-        let fields = body::parse(body, &app.name, processor.max_len)?;
-        let validated = validate(route, fields, processor)?;
-        app.metrics.requests.tokenizations.inc_by(validated.tokenized as u64);
-        let places = app.queue.enter(&validated.choices)?;
-        Ok((rank, validated, places))
+        let body = protocols::Body::parse(body, &app.name, processor.max_len)?;
+        let Parsed { request, encoder } = protocols::of(route).parse(body)?;
+        let (tokenized, grammar) = request::tokenize(request, processor)?;
+        let grammar = grammar.map(PendingGrammar::compile).transpose()?;
+        app.metrics.requests.tokenizations.inc_by(tokenized.num_texts as u64);
+        let built = request::build(tokenized, grammar, processor);
+        let places = app.queue.enter(&built.choices)?;
+        Ok((rank, built, encoder, places))
     };
-    let (rank, Validated { choices, reader, form, .. }, places) =
+    let (rank, Built { choices, reader, response }, encoder, places) =
         accept().inspect_err(|error: &ApiError| record.ending = error.ending)?;
-    let reply = Reply::new(route, &record.id, &app.name, &processor.tokenizer, form);
+    let reply = Reply::new(encoder, &record.id, &app.name, &processor.tokenizer, response);
 
     let prompts: Vec<_> = choices.iter().map(|choice| choice.prompt.len()).collect();
     let (sender, deltas) = app.backlog.channel(&choices);
@@ -99,8 +102,8 @@ fn parse_rank(value: &HeaderValue, ranks: usize) -> Result<usize, ApiError> {
 }
 
 /// Server-sent events. A drain waits until the last one has been handed to the connection.
-fn event_stream(deltas: Deltas, reply: Reply, in_flight: InFlight) -> Response {
-    let events = stream::unfold(Some((deltas, reply, in_flight)), async |state| {
+fn event_stream(protocol: &'static dyn Protocol, deltas: Deltas, reply: Reply, in_flight: InFlight) -> Response {
+    let events = stream::unfold(Some((deltas, reply, in_flight)), move |state| async move {
         let (mut deltas, mut reply, in_flight) = state?;
         let mut last = Vec::new();
         match deltas.next().await {
@@ -108,18 +111,15 @@ fn event_stream(deltas: Deltas, reply: Reply, in_flight: InFlight) -> Response {
                 let is_long = reply.repeats_prompt(&delta);
                 let encode = move || {
                     let mut event = Vec::new();
-                    for delta in reply.openers().iter().chain([&delta]) {
-                        write_event(&mut event, &reply.chunk(delta));
-                    }
+                    reply.write_delta(&delta, &mut event);
                     (event, reply)
                 };
                 let (event, reply) = if is_long { aside(encode).await.ok()? } else { encode() };
                 return Some((Ok::<_, Infallible>(event), Some((deltas, reply, in_flight))));
             }
-            Ok(None) => reply.usage_chunk().iter().for_each(|chunk| write_event(&mut last, chunk)),
-            Err(failure) => write_event(&mut last, &ApiError::from(failure).body()),
+            Ok(None) => reply.write_end(&mut last),
+            Err(failure) => protocol.write_failure(&failure.into(), &mut last),
         }
-        last.extend(b"data: [DONE]\n\n");
         Some((Ok(last), None))
     });
     let headers = [
@@ -129,10 +129,4 @@ fn event_stream(deltas: Deltas, reply: Reply, in_flight: InFlight) -> Response {
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
     (headers, Body::from_stream(events)).into_response()
-}
-
-fn write_event(events: &mut Vec<u8>, data: &impl Serialize) {
-    events.extend(b"data: ");
-    serde_json::to_writer(&mut *events, data).expect("replies have only string keys");
-    events.extend(b"\n\n");
 }

@@ -1,25 +1,14 @@
 //! The HTTP routes.
 
 mod app;
-mod body;
-#[cfg(test)]
-mod fuzz;
 mod generate;
 mod intake;
 mod key;
-mod logprobs;
 mod prefill;
-mod prompt;
-mod reply;
-mod request;
-mod sampling;
-mod token_ids;
 mod tokenize;
-mod unsupported;
-mod wire;
 
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
@@ -28,7 +17,6 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
-use serde_json::{Value, json};
 
 pub use self::app::App;
 use self::generate::generate;
@@ -36,9 +24,13 @@ pub use self::intake::MAX_BODY_BYTES;
 use crate::error::ApiError;
 use crate::http::REQUEST_ID;
 use crate::model::{Frontend, Model, Role};
+use crate::protocols::openapi;
+use crate::protocols::server_info::{ModelCard, ModelList, VERSION};
 use crate::route::Route;
 
 const LOGGED_ID_BYTES: usize = 128;
+
+static OPENAPI: LazyLock<serde_json::Value> = LazyLock::new(openapi::document);
 
 type Shared = State<Arc<App>>;
 
@@ -64,7 +56,8 @@ pub fn router(app: Arc<App>) -> Router {
     let open = Router::new()
         .route("/health", get(async |State(app): Shared| app.ready().map(drop)))
         .route("/livez", get(async |State(app): Shared| app.alive()))
-        .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
+        .route("/version", get(async || Json(VERSION)))
+        .route("/openapi.json", get(async || Json(&*OPENAPI)))
         .route("/metrics", get(metrics))
         .method_not_allowed_fallback(wrong_method);
     guarded.merge(counted).merge(open).with_state(app)
@@ -90,14 +83,14 @@ fn frontend(model: &Model) -> Result<&Frontend, ApiError> {
     Ok(frontend)
 }
 
-async fn models(State(app): Shared) -> Json<Value> {
-    Json(json!({"object": "list", "data": [describe_model(&app)]}))
+async fn models(State(app): Shared) -> Json<ModelList> {
+    Json(describe_model(&app).into())
 }
 
 async fn model(
     State(app): Shared,
     id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<ModelCard>, ApiError> {
     let Path(id) = id.map_err(|_| ApiError::invalid("model", "must be UTF-8"))?;
     if id == app.name {
         Ok(Json(describe_model(&app)))
@@ -106,14 +99,8 @@ async fn model(
     }
 }
 
-fn describe_model(app: &App) -> Value {
-    json!({
-        "id": app.name,
-        "object": "model",
-        "created": app.started,
-        "owned_by": "inferrum",
-        "max_model_len": app.model.get().map(|model| model.max_len()),
-    })
+fn describe_model(app: &App) -> ModelCard {
+    ModelCard::new(&app.name, app.started, app.model.get().map(|model| model.max_len()))
 }
 
 async fn metrics(State(app): Shared) -> Result<impl IntoResponse, ApiError> {

@@ -12,7 +12,7 @@ use inferrum_engine::{BLOCK_SIZE, KvTransfer};
 use tokio::sync::mpsc::{self, Receiver};
 
 use super::intake::Intake;
-use super::prompt::check_ids;
+use crate::request::check_ids;
 use super::{App, Shared, client_id};
 use crate::error::ApiError;
 use crate::model::{Model, Role};

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use inferrum_engine::{Step, Usage};
 use inferrum_model::StepReport;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 const KEPT_STEPS: u64 = 1000;
@@ -33,7 +34,7 @@ impl Stamp {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Iteration {
     pub iter: u64,
     pub rank: usize,

@@ -17,6 +17,7 @@ use prometheus::{Gauge, GaugeVec, Registry, TextEncoder};
 use self::catalogue::Catalogue;
 pub use self::engine::{Counted, EngineMetrics};
 pub use self::iterations::{Iteration, Iterations, Stamp, StepNumber};
+pub use self::perf::PerfRecord;
 use self::perf::PerfRecords;
 pub use self::record::{ChoiceRecord, Record, TokenCounts, Transfer, Undelivered};
 use self::requests::RequestMetrics;

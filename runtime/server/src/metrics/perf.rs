@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use inferrum_engine::BLOCK_SIZE;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Stamp;
@@ -13,7 +14,7 @@ use crate::ending::Ending;
 
 const KEPT_REQUESTS: usize = 1000;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct PerfRecord {
     request_id: String,
     outcome: &'static str,
@@ -21,7 +22,7 @@ pub struct PerfRecord {
 }
 
 /// What a request never got to is `None`.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 struct PerfMetrics {
     first_iter: Option<u64>,
     last_iter: Option<u64>,
@@ -30,7 +31,7 @@ struct PerfMetrics {
 }
 
 /// In seconds since the server started.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 struct Timing {
     server_arrival_time: Option<f64>,
     arrival_time: Option<f64>,
@@ -42,7 +43,7 @@ struct Timing {
     transfer: Option<TransferTiming>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 struct TransferTiming {
     /// In bytes.
     kv_cache_size: usize,
@@ -50,7 +51,7 @@ struct TransferTiming {
     kv_cache_transfer_end: Option<f64>,
 }
 
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 struct PromptBlocks {
     num_total_allocated_blocks: usize,
     /// Those for which no cached block had to go.

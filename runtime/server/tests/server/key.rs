@@ -10,7 +10,7 @@ fn the_key_guards_every_route_but_four() {
             if value.is_empty() { String::new() } else { format!("authorization: {value}\r\n") };
         server.connect().exchange(line, &header, r#"{"prompt": "Hi", "max_tokens": 1}"#).status
     };
-    for line in ["GET /health", "GET /livez", "GET /version", "GET /metrics"] {
+    for line in ["GET /health", "GET /livez", "GET /version", "GET /openapi.json", "GET /metrics"] {
         assert_eq!(status(line, ""), 200, "{line}");
     }
     for (line, with_key) in [

@@ -25,7 +25,7 @@ pub fn check(schema: &Schema, text: &str) -> Result<()> {
         let recursion = objects(&json) * depth(&reply);
         ensure!(recursion <= MAX_RECURSION, "the reply is nested too deeply to be checked");
         let fits = validator(&json).is_none_or(|validator| validator.is_valid(&reply));
-        ensure!(fits, "the reply does not fit {}", schema.param);
+        ensure!(fits, "the reply does not fit its schema");
         Ok(())
     })?
 }

@@ -14,7 +14,7 @@ use super::schema::{JsonGrammar, Root, Strictness};
 use super::shape::{Schema, Shape};
 use crate::Tokenizer;
 use crate::format::{Format, Opening};
-use crate::request::RequestError;
+use crate::request::{Part, RequestError};
 
 /// What llguidance keeps for each symbol and its rules, outside its lexer.
 const BYTES_PER_SYMBOL: usize = 512;
@@ -28,8 +28,8 @@ pub struct Compiled {
     pub shared_bytes: usize,
 }
 
-pub fn refusal(param: &str, cause: impl Display) -> RequestError {
-    RequestError::invalid(param, format_args!("cannot be enforced: {cause}"))
+pub fn refusal(part: Part, cause: impl Display) -> RequestError {
+    RequestError::invalid(part, format_args!("cannot be enforced: {cause}"))
 }
 
 /// Calls llguidance, which panics at some of its limits. Its errors go on to quote the grammar and
@@ -50,7 +50,7 @@ pub fn compile(
     let mut json = JsonGrammar::new(&fuel).map_err(refuse_all)?;
 
     let mut add = |schema: &Schema, restriction| {
-        add_schema(&mut json, schema, restriction).map_err(|error| refusal(&schema.param, error))
+        add_schema(&mut json, schema, restriction).map_err(|error| refusal(schema.part, error))
     };
     let answer = shape.answer_schema().map(|it| add(it, answer_restriction(shape))).transpose()?;
     let arguments = shape.tools.iter().map(|tool| add(&tool.arguments, None));
@@ -60,16 +60,16 @@ pub fn compile(
     let tool_schemas = shape.tools.iter().map(|tool| &tool.arguments);
     let schemas = shape.answer_schema().into_iter().chain(tool_schemas);
     for (schema, &root) in schemas.zip(answer.iter().chain(&arguments)) {
-        json.check_satisfiable(root, &productive).map_err(|error| refusal(&schema.param, error))?;
+        json.check_satisfiable(root, &productive).map_err(|error| refusal(schema.part, error))?;
     }
     // If there is one schema, a limit that llguidance meets can only be about that.
-    let param = match (shape.answer_schema(), shape.tools.as_slice()) {
-        (Some(schema), []) => &schema.param,
-        (None, [tool]) => &tool.arguments.param,
+    let part = match (shape.answer_schema(), shape.tools.as_slice()) {
+        (Some(schema), []) => schema.part,
+        (None, [tool]) => tool.arguments.part,
         _ => shape.cause,
     };
     start_parser(json, answer, &arguments, shape, tokenizer, factory)
-        .map_err(|error| refusal(param, error))
+        .map_err(|error| refusal(part, error))
 }
 
 fn add_schema(json: &mut JsonGrammar, schema: &Schema, restriction: Option<Value>) -> Result<Root> {

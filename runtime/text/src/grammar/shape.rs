@@ -6,7 +6,7 @@ use super::schema::Strictness;
 use super::size::Size;
 use crate::format::Format;
 use crate::reply::Thinking;
-use crate::request::{RequestError, ResponseFormat, Tool, Tools};
+use crate::request::{Part, RequestError, ResponseFormat, Tool, Tools};
 
 /// For the rules that name a tool, and for its share of the fuel's fixed costs.
 const FUEL_PER_TOOL: usize = 4000;
@@ -20,7 +20,7 @@ pub struct Shape {
     pub(super) tools: Vec<ToolSchema>,
     pub(super) allows_parallel_calls: bool,
     /// The field that makes a grammar necessary.
-    pub(super) cause: &'static str,
+    pub(super) cause: Part,
     /// The most that compiling the grammar may spend.
     pub(super) fuel: usize,
 }
@@ -41,8 +41,8 @@ pub struct ToolSchema {
 
 #[derive(PartialEq, Eq, Hash)]
 pub struct Schema {
-    /// What the request calls it.
-    pub param: String,
+    /// Where the request has it.
+    pub part: Part,
     /// As text, it takes far less memory than as a value, and the order of its properties counts
     /// when two are compared.
     pub json: String,
@@ -59,9 +59,9 @@ impl Shape {
     ) -> Result<Option<Self>, RequestError> {
         let must_call = tools.is_some_and(|tools| tools.required);
         let cause = match tools {
-            _ if must_call => "tool_choice",
-            _ if response_format.is_some() => "response_format",
-            Some(tools) if tools.offered.iter().any(|tool| tool.strict) => "tools",
+            _ if must_call => Part::ToolChoice,
+            _ if response_format.is_some() => Part::ResponseFormat,
+            Some(tools) if tools.offered.iter().any(|tool| tool.strict) => Part::Tools,
             _ => return Ok(None),
         };
         let mut size = Size::default();
@@ -101,8 +101,7 @@ impl Shape {
 
 impl Schema {
     fn of_answer(format: &ResponseFormat, size: &mut Size) -> Result<Self, RequestError> {
-        let param = ResponseFormat::SCHEMA_PARAM.to_owned();
-        Self::new(param, &format.schema.clone().into(), Strictness::Strict, size)
+        Self::new(Part::ResponseSchema, &format.schema.clone().into(), Strictness::Strict, size)
     }
 
     fn of_arguments(index: usize, tool: &Tool, size: &mut Size) -> Result<Self, RequestError> {
@@ -110,17 +109,17 @@ impl Schema {
         let mut json = Value::from(tool.parameters.clone().unwrap_or_else(no_arguments));
         json["type"] = "object".into();
         let strictness = if tool.strict { Strictness::Strict } else { Strictness::Lenient };
-        Self::new(format!("tools[{index}].function.parameters"), &json, strictness, size)
+        Self::new(Part::ToolParameters(index), &json, strictness, size)
     }
 
     fn new(
-        param: String,
+        part: Part,
         value: &Value,
         strictness: Strictness,
         size: &mut Size,
     ) -> Result<Self, RequestError> {
         let json = value.to_string();
-        size.add(value, json.len()).map_err(|problem| RequestError::invalid(&param, problem))?;
-        Ok(Self { param, json, strictness })
+        size.add(value, json.len()).map_err(|problem| RequestError::invalid(part, problem))?;
+        Ok(Self { part, json, strictness })
     }
 }

@@ -95,7 +95,7 @@ impl Grammar {
         let is_stop_token = self.parser.token_env.tok_trie().eos_tokens().contains(&token);
         let delta = self.reply_parser.push(token, is_stop_token.then_some(Finish::Stop));
         self.follow_json(token, &delta)?;
-        let is_last = is_stop_token || delta.stopped;
+        let is_last = is_stop_token || delta.stop.is_some();
         self.reply.append(delta);
         if is_last { self.check_reply() } else { Ok(()) }
     }
@@ -112,7 +112,7 @@ impl Grammar {
     }
 
     fn check_reply(&self) -> Result<()> {
-        for call in &self.reply.calls {
+        for call in self.reply.calls() {
             let name = call.start.as_ref().map(|start| &start.name);
             let tool = self.shape.tools.iter().find(|tool| Some(&tool.name) == name);
             backstop::check(&tool.context("the reply calls no known tool")?.arguments, &call.arguments)?;
@@ -121,7 +121,7 @@ impl Grammar {
             _ if self.reply_parser.has_calls() => Ok(()),
             Answer::Nothing => bail!("the reply has no call"),
             Answer::Text => Ok(()),
-            Answer::Json(schema) => backstop::check(schema, &self.reply.content),
+            Answer::Json(schema) => backstop::check(schema, &self.reply.text()),
         }
     }
 
@@ -148,11 +148,12 @@ impl Grammar {
     /// The reply parser may hold text back, so it is asked only for the start of each JSON value.
     fn follow_json(&mut self, token: TokenId, delta: &ReplyDelta) -> Result<()> {
         let Some(roots) = &self.compiled.duplicates else { return Ok(()) };
-        let call = delta.calls.last().and_then(|call| Some((call.start.as_ref()?, call)));
+        let call = delta.calls().last().and_then(|call| Some((call.start.as_ref()?, call)));
+        let text = delta.text();
         let start = match call {
-            Some((start, call)) => roots.arguments.get(&start.name).zip(Some(&call.arguments)),
-            None if self.duplicates.is_some() || delta.content.is_empty() => None,
-            None => roots.answer.as_ref().zip(Some(&delta.content)),
+            Some((start, call)) => roots.arguments.get(&start.name).zip(Some(call.arguments.as_str())),
+            None if self.duplicates.is_some() || text.is_empty() => None,
+            None => roots.answer.as_ref().zip(Some(&*text)),
         };
         let read = match (start, &mut self.duplicates) {
             (Some((&root, text)), duplicates) => {

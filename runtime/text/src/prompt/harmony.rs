@@ -10,11 +10,11 @@ use serde_json::Value;
 use super::typescript;
 use crate::controls::Controls;
 use crate::format::harmony::{CALL, CHANNEL, CONSTRAIN, END, MESSAGE, START};
-use crate::request::{Call, ChatRequest, Message, RequestError, Role};
+use crate::request::{Call, Conversation, Message, Part, RequestError, Role};
 
 const IDENTITY: &str = "You are ChatGPT, a large language model trained by OpenAI.";
 
-pub fn render(request: &ChatRequest, controls: &Controls) -> Result<String, RequestError> {
+pub fn render(request: &Conversation, controls: &Controls) -> Result<String, RequestError> {
     let mut prompt = Prompt { text: String::new(), controls };
     prompt.add("system", &system(request)?, END);
     let leading =
@@ -38,9 +38,8 @@ pub fn render(request: &ChatRequest, controls: &Controls) -> Result<String, Requ
             }
             Role::Tool => {
                 let Some(name) = open_calls.answered_by(message) else {
-                    let param = format!("messages[{index}].tool_call_id");
                     let problem = "is not the id of a call in the assistant's last message";
-                    return Err(RequestError::invalid(&param, problem));
+                    return Err(RequestError::invalid(Part::CallId(index), problem));
                 };
                 let name = controls.disarm(name);
                 let header = format!("functions.{name} to=assistant{CHANNEL}commentary");
@@ -84,7 +83,7 @@ impl Prompt<'_> {
     }
 }
 
-/// A result's header names its function, which OpenAI's message does only through an id.
+/// A result's header names its function, but a tool's message has only the id of the call.
 #[derive(Default)]
 struct OpenCalls<'a> {
     calls: &'a [Call],
@@ -109,18 +108,18 @@ impl<'a> OpenCalls<'a> {
     }
 }
 
-fn system(request: &ChatRequest) -> Result<String, RequestError> {
-    let variable = |name: &str| match request.variables.get(name) {
+fn system(request: &Conversation) -> Result<String, RequestError> {
+    let variable = |name: &'static str| match request.variables.get(name) {
         None => Ok(None),
         Some(Value::String(text)) => Ok(Some(text.as_str())),
         Some(_) => {
-            Err(RequestError::invalid(&format!("chat_template_kwargs.{name}"), "must be a string"))
+            Err(RequestError::invalid(Part::TemplateVariable(name), "must be a string"))
         }
     };
     let effort = variable("reasoning_effort")?.unwrap_or("medium");
     if !matches!(effort, "low" | "medium" | "high") {
         let problem = format_args!("must be low, medium or high for this model, not {effort:?}");
-        return Err(RequestError::invalid("reasoning_effort", problem));
+        return Err(RequestError::invalid(Part::ReasoningEffort, problem));
     }
     let identity = variable("model_identity")?.unwrap_or(IDENTITY);
     let today = chrono::Local::now().date_naive().to_string();
@@ -135,7 +134,7 @@ fn system(request: &ChatRequest) -> Result<String, RequestError> {
     Ok(text)
 }
 
-fn developer(system_messages: &[Message], request: &ChatRequest) -> String {
+fn developer(system_messages: &[Message], request: &Conversation) -> String {
     let mut sections = Vec::new();
     let texts = system_messages.iter().map(|message| message.content.as_str());
     let texts: Vec<_> = texts.filter(|text| !text.is_empty()).collect();

@@ -9,7 +9,7 @@ use super::template::ChatTemplate;
 use crate::controls::Controls;
 use crate::format::{CallFormat, CallSyntax, Grouping, template_call_id};
 use crate::jinja::spaced;
-use crate::request::{Call, ChatRequest, Message, Role};
+use crate::request::{Call, Conversation, Message, Role};
 
 /// What Granite 3.0's template calls a tool. It drops a message of any role that it does not know.
 const GRANITE_TOOL_ROLE: &str = "tool_response";
@@ -57,7 +57,7 @@ impl Templated {
 
     pub fn render(
         &self,
-        request: &ChatRequest,
+        request: &Conversation,
         controls: &Controls,
         max_bytes: usize,
     ) -> Result<String, Error> {

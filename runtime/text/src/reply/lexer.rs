@@ -97,6 +97,14 @@ impl Lexer {
         }
     }
 
+    /// The special tokens that mark nothing in this format, each with its spelling.
+    pub fn other_special_tokens(&self) -> impl Iterator<Item = (TokenId, &str)> {
+        self.tokenizer.added_tokens().filter(|&(token, _)| {
+            self.tokenizer.vocabulary.is_special(token)
+                && self.special.iter().all(|(mark, _)| *mark != token)
+        })
+    }
+
     pub fn flush(&mut self, read: &mut impl FnMut(Symbol)) {
         let text = self.utf8.push(&[], true);
         self.scan(&text, read);

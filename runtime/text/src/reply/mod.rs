@@ -11,9 +11,11 @@
 
 mod calls;
 mod channels;
+mod delta;
 mod json;
 mod lexer;
 mod output;
+mod stops;
 mod stream;
 mod think;
 
@@ -25,8 +27,8 @@ use self::calls::Calls;
 use self::channels::Channels;
 use self::lexer::{Lexer, Symbol};
 use self::output::Output;
-pub use self::output::{CallDelta, CallStart, ReplyDelta};
-use self::stream::StopStrings;
+pub use self::delta::{CallDelta, CallStart, OutputItem, ReplyDelta, Stop};
+use self::stops::StopStrings;
 use self::think::Think;
 pub use self::think::Thinking;
 use crate::Tokenizer;
@@ -83,11 +85,11 @@ impl ReplyParser {
         self
     }
 
-    /// They end the reply when they occur in its content, but not in reasoning or a call.
+    /// They end the reply when they occur in its content, but not in reasoning or a call. They may
+    /// spell special tokens, other than those that mark reasoning and calls.
     #[must_use]
-    pub fn with_stop_strings(mut self, mut stops: Vec<String>) -> Self {
-        stops.retain(|stop| !stop.is_empty());
-        self.output.stops = StopStrings::new(stops);
+    pub fn with_stop_strings(mut self, stops: Vec<String>) -> Self {
+        self.output.stops = StopStrings::new(stops, self.lexer.other_special_tokens());
         self
     }
 
@@ -102,15 +104,25 @@ impl ReplyParser {
     /// [`Finish::Stop`] means that it is a stop token, which is no part of the text.
     pub fn push(&mut self, token: TokenId, finish: Option<Finish>) -> ReplyDelta {
         let Self { lexer, structure, output } = self;
+        let stand_in = output.stops.stand_in(token);
         let mut read = |symbol| structure.push(symbol, output);
-        if finish != Some(Finish::Stop) {
-            lexer.push(token, &mut read);
+        match stand_in {
+            _ if finish == Some(Finish::Stop) => {}
+            Some(character) => {
+                lexer.flush(&mut read);
+                read(Symbol::Char(character));
+            }
+            None => lexer.push(token, &mut read),
         }
         if finish.is_some() {
             lexer.flush(&mut read);
             read(Symbol::End);
         }
-        output.take(finish.is_some())
+        let mut delta = output.take(finish.is_some());
+        if finish == Some(Finish::Stop) {
+            delta.stop.get_or_insert(Stop::Token(token));
+        }
+        delta
     }
 
     pub fn has_calls(&self) -> bool {

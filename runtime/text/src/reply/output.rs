@@ -4,62 +4,26 @@ use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 
-use super::stream::StopStrings;
+use super::delta::{CallDelta, CallStart, OutputItem, ReplyDelta, Stop};
+use super::stops::StopStrings;
 use crate::format::{CallFormat, new_call_id};
 use crate::request::Tools;
-
-/// A stretch of a reply. A whole reply is all of them, appended.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct ReplyDelta {
-    pub content: String,
-    pub reasoning: String,
-    /// At most one for each call, in order.
-    pub calls: Vec<CallDelta>,
-    /// The reply is over: it met a stop string, or has made the one call that it may.
-    pub stopped: bool,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct CallDelta {
-    pub index: usize,
-    /// On the first delta of a call, and no other.
-    pub start: Option<CallStart>,
-    pub arguments: String,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct CallStart {
-    pub id: String,
-    pub name: String,
-}
-
-impl ReplyDelta {
-    pub fn append(&mut self, later: Self) {
-        self.content += &later.content;
-        self.reasoning += &later.reasoning;
-        self.stopped |= later.stopped;
-        for call in later.calls {
-            match self.calls.last_mut() {
-                Some(last) if last.index == call.index => last.arguments += &call.arguments,
-                _ => self.calls.push(call),
-            }
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Output {
     pub stops: StopStrings,
-    /// Tokens still to come in which stop strings do not count.
+    /// The tokens still to come in which stop strings do not count.
     pub min_tokens: usize,
     format: Option<CallFormat>,
     callable: Arc<HashSet<String>>,
     parallel: bool,
-    /// Content that has yet to meet the stop strings.
+    /// Content that has not been searched for stop strings yet.
     unchecked: String,
+    /// What the current token has added.
     delta: ReplyDelta,
-    calls: usize,
-    stopped: bool,
+    num_calls: usize,
+    /// Nothing is added once this is set.
+    stop: Option<Stop>,
 }
 
 impl Output {
@@ -73,8 +37,8 @@ impl Output {
             parallel: tools.is_none_or(|tools| tools.parallel),
             unchecked: String::new(),
             delta: ReplyDelta::default(),
-            calls: 0,
-            stopped: false,
+            num_calls: 0,
+            stop: None,
         }
     }
 
@@ -83,64 +47,75 @@ impl Output {
     }
 
     pub fn reasoning(&mut self, text: &str) {
-        if self.goes_on(false) {
-            self.delta.reasoning += text;
+        self.check_content(false);
+        let text = self.stops.visible(text);
+        match self.delta.items.last_mut() {
+            _ if self.stop.is_some() || text.is_empty() => {}
+            Some(OutputItem::Reasoning(reasoning)) => *reasoning += &text,
+            _ => self.delta.push(OutputItem::Reasoning(text.into_owned())),
         }
     }
 
-    /// False if the request has no such tool, which makes the text no call.
+    /// Returns false if the request has no such tool, so that the text is no call.
     #[must_use]
     pub fn start_call(&mut self, name: &str) -> bool {
-        let is_callable = self.callable.contains(name);
-        if is_callable && self.goes_on(false) {
-            let start = Some(CallStart { id: new_call_id(self.format), name: name.to_owned() });
-            self.delta.calls.push(CallDelta { index: self.calls, start, arguments: String::new() });
-            self.calls += 1;
+        if !self.callable.contains(name) {
+            return false;
         }
-        is_callable
+        self.check_content(false);
+        if self.stop.is_none() {
+            let start = Some(CallStart { id: new_call_id(self.format), name: name.to_owned() });
+            let call = CallDelta { index: self.num_calls, start, arguments: String::new() };
+            self.delta.push(OutputItem::ToolCall(call));
+            self.num_calls += 1;
+        }
+        true
     }
 
     pub fn arguments(&mut self, text: &str) {
-        match self.delta.calls.last_mut() {
-            _ if self.stopped || text.is_empty() => {}
-            Some(call) => call.arguments += text,
+        let text = self.stops.visible(text);
+        match self.delta.last_arguments() {
+            _ if self.stop.is_some() || text.is_empty() => {}
+            Some(arguments) => *arguments += &text,
             None => {
-                let (index, arguments) = (self.calls - 1, text.to_owned());
-                self.delta.calls.push(CallDelta { index, start: None, arguments });
+                let index = self.num_calls - 1;
+                let call = CallDelta { index, start: None, arguments: text.into_owned() };
+                self.delta.push(OutputItem::ToolCall(call));
             }
         }
     }
 
-    /// Not for a call that the end of the reply cuts short.
+    /// This is not called for a call that the end of the reply cuts short.
     pub fn end_call(&mut self) {
         if !self.parallel {
-            self.goes_on(true);
-            self.stopped = true;
+            self.check_content(true);
+            self.stop.get_or_insert(Stop::CallLimit);
         }
     }
 
     pub fn has_calls(&self) -> bool {
-        self.calls > 0
+        self.num_calls > 0
     }
 
-    /// Once for each token.
+    /// Returns what the current token has added. It is called once for each token.
     pub fn take(&mut self, is_last: bool) -> ReplyDelta {
-        let stopped = !self.goes_on(is_last);
+        self.check_content(is_last);
         self.min_tokens = self.min_tokens.saturating_sub(1);
-        ReplyDelta { stopped, ..mem::take(&mut self.delta) }
+        ReplyDelta { stop: self.stop.clone(), ..mem::take(&mut self.delta) }
     }
 
-    /// Checks the content so far, since nothing after a stop string may be passed on.
-    fn goes_on(&mut self, is_last: bool) -> bool {
-        if !self.stopped && (is_last || !self.unchecked.is_empty()) {
-            let (text, stopped) = match self.min_tokens {
+    /// Searches the new content for stop strings, and passes on what is certain to come before any.
+    fn check_content(&mut self, is_last: bool) {
+        if self.stop.is_none() && (is_last || !self.unchecked.is_empty()) {
+            let (text, stop) = match self.min_tokens {
                 0 => self.stops.push(&self.unchecked, is_last),
-                _ => (self.stops.pass(&self.unchecked, is_last), false),
+                _ => (self.stops.pass(&self.unchecked, is_last), None),
             };
-            self.delta.content += &text;
-            self.stopped = stopped;
+            if !text.is_empty() {
+                self.delta.push(OutputItem::Text(text));
+            }
+            self.stop = stop.map(Stop::String);
         }
         self.unchecked.clear();
-        !self.stopped
     }
 }

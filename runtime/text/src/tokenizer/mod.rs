@@ -12,6 +12,7 @@ use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
 use crate::controls::{BREAK, Controls};
+use crate::request::{Part, RequestError};
 use crate::settings::TokenizerSettings;
 use crate::vocabulary::Vocabulary;
 
@@ -20,6 +21,9 @@ const GENEROUS_BYTES_PER_TOKEN: usize = 6;
 /// A text up to this is cheap to tokenize, and its refusal then gives the exact count.
 const ALWAYS_COUNTED_BYTES: usize = 256 << 10;
 const TRIAL_BYTES: usize = 16 << 10;
+/// A word can be few tokens however long it is, as a row of dashes is, so the context does not bound
+/// the work of tokenizing it.
+const MAX_WORD_BYTES: usize = 1 << 20;
 
 pub struct Tokenizer {
     pub vocabulary: Vocabulary,
@@ -112,7 +116,7 @@ impl Tokenizer {
 
     /// Whether a text is sure to have more than `limit` tokens. Tokenizing takes some 200 times a
     /// text's size in memory, so a long one is first tried piece by piece.
-    pub fn is_far_longer(&self, mut text: &str, limit: usize) -> bool {
+    pub(crate) fn is_far_longer(&self, mut text: &str, limit: usize) -> bool {
         if text.len() <= ALWAYS_COUNTED_BYTES.max(limit * GENEROUS_BYTES_PER_TOKEN) {
             return false;
         }
@@ -128,6 +132,37 @@ impl Tokenizer {
             (allowance, text) = (left, rest);
         }
         false
+    }
+
+    /// Like [`Self::encode`], for a request's text. One with far more tokens than `limit` is refused
+    /// before all of it is tokenized.
+    pub fn encode_prompt(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        limit: usize,
+    ) -> Result<Vec<TokenId>, RequestError> {
+        self.encode_within(text, limit, |text| self.encode(text, add_special_tokens))
+    }
+
+    pub(crate) fn encode_within(
+        &self,
+        text: &str,
+        limit: usize,
+        encode: impl FnOnce(&str) -> Result<Vec<TokenId>>,
+    ) -> Result<Vec<TokenId>, RequestError> {
+        // A text that cannot fit is told so below, which takes no time.
+        let may_fit = text.len() <= self.most_bytes(limit).max(limit * GENEROUS_BYTES_PER_TOKEN);
+        if may_fit && text.len() > MAX_WORD_BYTES && longest_word(text) > MAX_WORD_BYTES {
+            let problem = format_args!("has a word of more than {MAX_WORD_BYTES} bytes");
+            return Err(RequestError { too_long: true, ..RequestError::invalid(Part::Prompt, problem) });
+        }
+        if self.is_far_longer(text, limit) {
+            return Err(RequestError::far_too_long(limit));
+        }
+        encode(text).map_err(|error| {
+            RequestError::invalid(Part::Prompt, format_args!("cannot be tokenized: {error}"))
+        })
     }
 
     /// `add_special_tokens` adds what the model expects around a text, such as its BOS token.
@@ -182,4 +217,20 @@ impl Tokenizer {
         }
         Ok(tokens)
     }
+}
+
+/// The bytes in the longest run of only letters, only digits, only white space or only other
+/// characters. Pre-tokenizers cut a text where those change.
+fn longest_word(text: &str) -> usize {
+    let mut longest = 0;
+    let mut start = 0;
+    let mut previous = None;
+    for (offset, character) in text.char_indices() {
+        let class = (character.is_alphabetic(), character.is_numeric(), character.is_whitespace());
+        if previous.replace(class) != Some(class) {
+            start = offset;
+        }
+        longest = longest.max(offset + character.len_utf8() - start);
+    }
+    longest
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use inferrum_text::{Grammar, GrammarCost};
+use inferrum_text::{Grammar, GrammarCost, Part, ResponseFormat};
 use rand::prelude::*;
 use serde_json::{Value, json};
 
@@ -140,7 +140,7 @@ fn a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced() {
     assert!(allows(&model, &request, r#"{"name": "f", "parameters": {"n": []}}"#));
     assert!(!allows(&model, &request, r#"{"name": "f", "parameters": {"n": 1}}"#));
     request["tools"][0]["function"]["strict"] = true.into();
-    assert_eq!(model.refusal(&request).param, "tools[0].function.parameters");
+    assert_eq!(model.refusal(&request).part, Part::ToolParameters(0));
 }
 
 #[test]
@@ -157,10 +157,8 @@ fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_ot
 #[test]
 fn a_completion_is_bare_json_with_bounded_white_space_and_then_only_stops() {
     let model = Model::of("harmony");
-    let mut body = json!({"response_format": {"type": "json_object"}, "seed": 1});
-    let plan = model.chat.completion_grammar(body.as_object_mut().unwrap()).unwrap().unwrap();
-    let mut grammar = plan.compile(|| false).unwrap();
-    assert_eq!(body, json!({"seed": 1}));
+    let plan = model.chat.completion_grammar(Some(&ResponseFormat::any_object())).unwrap();
+    let mut grammar = plan.unwrap().compile(|| false).unwrap();
     let write = |grammar: &mut Grammar, text: &str| {
         model.encode(text).into_iter().try_for_each(|token| grammar.accept(token))
     };

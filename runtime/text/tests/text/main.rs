@@ -1,8 +1,10 @@
 mod checkpoints;
+mod conversation;
 mod cuts;
 mod formats;
 mod grammars;
 mod harmony;
+mod items;
 mod jinja;
 mod masks;
 mod prompts;

@@ -15,8 +15,8 @@ fn user(text: &str) -> Value {
 fn two_calls_answered() -> Value {
     json!({"messages": [
         {"role": "assistant", "content": null,
-            "tool_calls": [call("abcDEF123", "f", r#"{"a":1}"#), call("abcDEF456", "g", "")]},
-        {"role": "tool", "tool_call_id": "abcDEF456", "content": [{"type": "text", "text": "G"}]},
+            "tool_calls": [call("abcDEF123", "f", r#"{"a":1}"#), call("abcDEF456", "g", "{}")]},
+        {"role": "tool", "tool_call_id": "abcDEF456", "content": "G"},
     ], "add_generation_prompt": false})
 }
 
@@ -64,32 +64,6 @@ fn foreign_ids_become_mistral_ids_that_still_pair_calls_with_results() {
     let called = after("«[CALL_ID]»");
     assert_eq!(called, after("«[TOOL_RESULTS]»"));
     assert!(called[0] != called[1] && called[1] != called[2], "{called:?}");
-}
-
-#[test]
-fn null_means_absent_and_other_spellings_mean_the_same() {
-    let plain = json!({"tools": [{"type": "function", "function": {"name": "f"}}], "messages": [
-        {"role": "system", "content": "a\nb"},
-        {"role": "assistant", "content": "no"},
-        {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call("123456789", "f", "{}")]},
-    ]});
-    let function = json!({"name": "f", "description": null, "parameters": null, "strict": null});
-    let parts = ["a", "b"].map(|text| json!({"type": "text", "text": text}));
-    let other = json!({
-        "messages": [
-            {"role": "developer", "content": parts, "name": null, "tool_call_id": null},
-            {"role": "assistant", "content": null, "refusal": "no", "tool_calls": [],
-                "function_call": null, "reasoning": null, "audio": null},
-            {"role": "assistant", "content": null, "reasoning": "hm",
-                "tool_calls": [{"id": "123456789", "function": {"name": "f", "arguments": {}}}]},
-        ],
-        "tools": [{"type": null, "function": function}], "tool_choice": null,
-        "parallel_tool_calls": null, "response_format": null, "reasoning_effort": null,
-        "chat_template_kwargs": {"enable_thinking": null}, "add_generation_prompt": null,
-    });
-    for model in FORMATS.map(Model::of) {
-        assert_eq!(model.prompt(&other), model.prompt(&plain));
-    }
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use inferrum_text::ReplyParser;
 use rand::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cuts::{Cuts, cut};
 use crate::reference::{self, opener, think_tags};
-use crate::support::{FORMATS, Model, Reply, tool, with_tools};
+use crate::support::{FORMATS, Model, Reply, with_tools};
 
 const CASES: usize = 1500;
 const WORDS: [&str; 14] =
@@ -179,64 +179,5 @@ fn long_replies_that_keep_every_stage_waiting_come_out_whole() {
         let reply = Reply::read(parser.with_stop_strings(vec!["aaaab".into()]), &tokens.concat());
         let text = reply.reasoning + &reply.content;
         assert!(text.ends_with(&(repeated.repeat(REPEATS) + "#")), "{start}{repeated}");
-    }
-}
-
-/// Replaces one value somewhere in `json`.
-fn damage(json: &mut Value, rng: &mut StdRng) {
-    let inner = match json {
-        Value::Object(fields) => fields.values_mut().choose(rng),
-        Value::Array(items) => items.choose_mut(rng),
-        _ => None,
-    };
-    match inner {
-        Some(inner) if rng.random_ratio(9, 10) => damage(inner, rng),
-        _ => {
-            let text = String::from_utf8_lossy(&scraps(rng)).into_owned();
-            let values = json!([null, true, -1, 1e300, "", text, [], [null], [[]], {}, {"$ref": "#"}, {"type": []}]);
-            *json = values.as_array().unwrap().choose(rng).unwrap().clone();
-        }
-    }
-}
-
-#[test]
-fn a_damaged_request_is_served_or_refused_by_name() {
-    let list = json!({"type": "array", "items": {"oneOf": [{"const": 1}, {"enum": ["a"]}]}, "maxItems": 2});
-    let text = json!({"type": "string", "pattern": "a+", "minLength": 1, "default": "a"});
-    let schema = json!({"type": "object", "properties": {"a": list, "b": text}, "required": ["a"]});
-    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}});
-    let valid = json!({
-        "messages": [
-            {"role": "user", "content": [{"type": "text", "text": "a"}], "name": "b"},
-            {"role": "assistant", "reasoning": "c", "content": "d", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": "1", "content": "e"},
-        ],
-        "tools": [tool("f", schema.clone())],
-        "tool_choice": "auto",
-        "response_format": {"type": "json_schema", "json_schema": {"name": "g", "schema": schema}},
-        "chat_template_kwargs": {"enable_thinking": true, "model_identity": "h"},
-        "reasoning_effort": "low",
-    });
-    let mut rng = StdRng::seed_from_u64(3);
-    for model in FORMATS.map(Model::of) {
-        let mut served = 0;
-        for _ in 0..150 {
-            let mut request = valid.clone();
-            damage(
-                request.as_object_mut().unwrap().values_mut().choose(&mut rng).unwrap(),
-                &mut rng,
-            );
-            match model.try_compile(&request) {
-                Ok(_) => served += 1,
-                Err(error) => {
-                    let field = error.param.split(['.', '[']).next().unwrap();
-                    assert!(
-                        valid.get(field).is_some() && !error.problem.contains("panic"),
-                        "{error}"
-                    );
-                }
-            }
-        }
-        assert!((20..130).contains(&served), "{served}");
     }
 }

@@ -1,7 +1,9 @@
-//! A bad request gets an error that names the field.
+//! A bad request gets an error that names the part at fault.
 
+use inferrum_text::Part;
 use serde_json::{Value, json};
 
+use crate::conversation::conversation;
 use crate::support::{MAX_LEN, Model, tool, with_tools};
 
 fn message(message: Value) -> Value {
@@ -13,64 +15,24 @@ fn schema(schema: Value) -> Value {
 }
 
 #[test]
-fn each_fault_names_its_field() {
+fn each_fault_names_its_part() {
     let named = |name: &str| json!({"type": "function", "function": {"name": name}});
-    let calling = |call: Value| message(json!({"role": "assistant", "tool_calls": [call]}));
     let many: Vec<_> = (0..513).map(|index| named(&format!("f{index}"))).collect();
     let impossible = json!({"properties": {"a": false}, "required": ["a"]});
-    const SCHEMA: &str = "response_format.json_schema.schema";
+    const SCHEMA: Part = Part::ResponseSchema;
     for model in ["hermes", "harmony"].map(Model::of) {
-        for (request, param, says) in [
-            (json!({"messages": null}), "messages", "at least one"),
-            (json!({"messages": "Hi"}), "messages", "list"),
-            (message(json!(1)), "messages[1]", "object"),
-            (message(json!({"role": "king", "content": ""})), "messages[1].role", "developer"),
-            (message(json!({"role": "user", "content": null})), "messages[1].content", "string"),
-            (
-                message(json!({"role": "user", "content": [{"type": "image_url"}]})),
-                "messages[1].content[0].type",
-                "\"image_url\", and only text is served",
-            ),
-            (
-                message(json!({"role": "user", "content": "", "tool_calls": [named("f")]})),
-                "messages[1].tool_calls",
-                "assistant",
-            ),
-            (
-                calling(json!({"function": {}})),
-                "messages[1].tool_calls[0].function.name",
-                "required",
-            ),
-            (
-                calling(json!({"function": {"name": "f", "arguments": 1}})),
-                "messages[1].tool_calls[0].function.arguments",
-                "JSON",
-            ),
-            (json!({"tools": [{"type": "custom"}]}), "tools[0].type", "custom"),
-            (json!({"tools": [named("a \"b")]}), "tools[0].function.name", "letters"),
-            (json!({"tools": [named("f"), named("f")]}), "tools[1].function.name", "earlier"),
-            (json!({"tools": many}), "tools", "512 entries, not 513"),
-            (
-                json!({"tools": [tool("f", json!({"type": "string"}))]}),
-                "tools[0].function.parameters",
-                "object",
-            ),
+        for (request, part, says) in [
+            (json!({"tools": [named("a \"b")]}), Part::ToolName(0), "letters"),
+            (json!({"tools": [named("f"), named("f")]}), Part::ToolName(1), "earlier"),
+            (json!({"tools": many}), Part::Tools, "512 entries, not 513"),
+            (json!({"tools": [tool("f", json!({"type": "string"}))]}), Part::ToolParameters(0), "object"),
             (
                 json!({"tools": [named("f"), tool("g", impossible.clone())], "tool_choice": "required"}),
-                "tools[1].function.parameters",
+                Part::ToolParameters(1),
                 "cannot be enforced",
             ),
-            (json!({"tool_choice": "required"}), "tool_choice", "no tools"),
-            (with_tools(json!({"tool_choice": "any"})), "tool_choice", "none, auto"),
-            (with_tools(json!({"tool_choice": named("h")})), "tool_choice.function.name", "\"h\""),
-            (with_tools(json!({"parallel_tool_calls": 1})), "parallel_tool_calls", "true"),
-            (json!({"response_format": {"type": "xml"}}), "response_format.type", "json_schema"),
-            (
-                json!({"response_format": {"type": "json_schema"}}),
-                "response_format.json_schema",
-                "required",
-            ),
-            (schema(json!(null)), SCHEMA, "required"),
+            (json!({"tool_choice": "required"}), Part::ToolChoice, "no tools"),
+            (with_tools(json!({"tool_choice": named("h")})), Part::ChosenTool, "\"h\""),
             (schema(json!({"type": "integr"})), SCHEMA, "integr"),
             (schema(json!({"type": "array", "uniqueItems": true})), SCHEMA, "#/uniqueItems"),
             (schema(json!({"type": "string", "pattern": "("})), SCHEMA, "unclosed group"),
@@ -79,24 +41,10 @@ fn each_fault_names_its_field() {
             (schema(json!({"pattern": "(?i)".repeat(65)})), SCHEMA, "4160 bytes of patterns"),
             (schema(json!({"$ref": "other.json"})), SCHEMA, "other.json"),
             (schema(json!({"title": "a".repeat(128 << 10)})), SCHEMA, "the limit is 131072"),
-            (json!({"chat_template_kwargs": []}), "chat_template_kwargs", "object"),
         ] {
             let error = model.refusal(&request);
-            assert!(error.param == param && error.problem.contains(says), "{param}: {error}");
+            assert!(error.part == part && error.problem.contains(says), "{part:?}: {error}");
             assert!(!error.too_long);
-        }
-    }
-}
-
-#[test]
-fn a_part_that_is_not_text_is_refused_in_any_message() {
-    let model = Model::of("hermes");
-    for kind in ["image_url", "image", "input_audio", "video_url", "file"] {
-        for role in ["system", "user", "assistant", "tool"] {
-            let parts = json!([{"type": "text", "text": "a"}, {"type": kind, kind: {}}]);
-            let error = model.refusal(&message(json!({"role": role, "content": parts})));
-            assert_eq!(error.param, "messages[1].content[1].type");
-            assert_eq!(error.problem, format!("is {kind:?}, and only text is served"));
         }
     }
 }
@@ -104,9 +52,9 @@ fn a_part_that_is_not_text_is_refused_in_any_message() {
 #[test]
 fn harmony_has_refusals_of_its_own() {
     let model = Model::of("harmony");
-    assert_eq!(model.refusal(&json!({"reasoning_effort": "max"})).param, "reasoning_effort");
+    assert_eq!(model.refusal(&json!({"reasoning_effort": "max"})).part, Part::ReasoningEffort);
     let result = message(json!({"role": "tool", "tool_call_id": "1", "content": ""}));
-    assert_eq!(model.refusal(&result).param, "messages[1].tool_call_id");
+    assert_eq!(model.refusal(&result).part, Part::CallId(1));
 }
 
 #[test]
@@ -114,7 +62,7 @@ fn tools_need_a_template_with_a_known_format() {
     for template in ["{{ messages }}", "{{ tools }}", "{{ tools }}<tool_call><function=f>"] {
         let model = Model::with_template("hermes", template);
         let error = model.refusal(&with_tools(json!({})));
-        assert!(error.param == "tools" && error.problem.contains("Hermes"), "{error}");
+        assert!(error.part == Part::Tools && error.problem.contains("Hermes"), "{error}");
         model.prepare(&with_tools(json!({"tool_choice": "none"})));
     }
 }
@@ -139,6 +87,24 @@ fn a_prompt_far_beyond_the_context_is_too_long() {
         let error = model.refusal(request);
         assert!(error.too_long && error.problem.contains(&MAX_LEN.to_string()), "{error}");
     }
+}
+
+#[test]
+fn a_word_of_megabytes_is_refused_whatever_the_context() {
+    const CONTEXT: usize = 10_000_000;
+    let model = Model::of("hermes");
+    for unit in ["a", "aé", "7", " \n", "-="] {
+        let text = format!("Hi {} there", unit.repeat((1 << 20) / unit.len() + 1));
+        let request = conversation(&message(json!({"role": "user", "content": text}))).unwrap();
+        let of_chat = model.chat.prepare(request, CONTEXT).err();
+        for error in [model.tokenizer.encode_prompt(&text, true, CONTEXT).err(), of_chat] {
+            let error = error.unwrap_or_else(|| panic!("{unit:?} is accepted"));
+            assert!(error.too_long && error.problem.contains("a word of more than"), "{error}");
+        }
+    }
+    // A text without white space may still be many words.
+    let error = model.tokenizer.encode_prompt(&"a,".repeat(600_000), true, 150_000).unwrap_err();
+    assert!(error.problem.contains("far more tokens"), "{error}");
 }
 
 /// Without the limits, or on a thread's usual stack, some of these would end the process.

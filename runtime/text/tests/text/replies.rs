@@ -200,7 +200,8 @@ fn arguments_stream_and_each_choice_gets_ids_of_its_familys_form() {
         let parser = model.prepare(&with_tools(json!({}))).parser;
         let ids = [parser.clone(), parser].map(|mut parser| {
             let tokens = model.encode(text).into_iter();
-            let deltas: Vec<_> = tokens.flat_map(|token| parser.push(token, None).calls).collect();
+            let deltas: Vec<_> = tokens.map(|token| parser.push(token, None)).collect();
+            let deltas: Vec<_> = deltas.iter().flat_map(|delta| delta.calls()).collect();
             let pieces: Vec<_> = deltas.iter().map(|delta| &delta.arguments).collect();
             assert_eq!(pieces, ["{", "\"", "a"]);
             deltas[0].start.clone().unwrap().id
@@ -217,7 +218,7 @@ fn the_last_token_is_text_unless_it_is_a_stop_token() {
     let model = Model::of("hermes");
     for (finish, wanted) in [(Finish::Length, "a"), (Finish::Stop, "")] {
         let mut parser = ReplyParser::plain(model.tokenizer.clone());
-        assert_eq!(parser.push(model.encode("a")[0], Some(finish)).content, wanted);
+        assert_eq!(parser.push(model.encode("a")[0], Some(finish)).text(), wanted);
     }
 }
 

@@ -6,9 +6,11 @@ use anyhow::Result;
 use inferrum_engine::{Finish, TokenId};
 pub use inferrum_testing::{read_json, testdata, with};
 use inferrum_text::{
-    Chat, Grammar, Prepared, ReplyDelta, ReplyParser, RequestError, Tokenizer, TokenizerSettings,
+    Chat, Grammar, Stop, Prepared, ReplyDelta, ReplyParser, RequestError, Tokenizer, TokenizerSettings,
 };
 use serde_json::{Value, json};
+
+use crate::conversation::conversation;
 
 /// Those in testdata/chat.
 pub const FORMATS: [&str; 6] =
@@ -90,9 +92,9 @@ impl Model {
 
     /// There is a message if the request has none.
     pub fn try_prepare(&self, request: &Value) -> Result<Prepared, RequestError> {
-        let mut body =
+        let request =
             with(&json!({"messages": [{"role": "user", "content": "Hi"}]}), request.clone());
-        self.chat.prepare(body.as_object_mut().unwrap(), MAX_LEN)
+        self.chat.prepare(conversation(&request)?, MAX_LEN)
     }
 
     #[track_caller]
@@ -135,6 +137,7 @@ pub struct Reply {
     pub content: String,
     /// Names and arguments.
     pub calls: Vec<(String, String)>,
+    /// It ended before its stop token.
     pub stopped: bool,
 }
 
@@ -152,7 +155,7 @@ impl Reply {
             let delta = parser.push(token, finish);
             streamed.add(&delta);
             whole.append(delta);
-            if whole.stopped {
+            if whole.stop.is_some() {
                 break;
             }
         }
@@ -164,10 +167,10 @@ impl Reply {
     }
 
     fn add(&mut self, delta: &ReplyDelta) {
-        self.reasoning += &delta.reasoning;
-        self.content += &delta.content;
-        self.stopped = delta.stopped;
-        for call in &delta.calls {
+        self.reasoning += &delta.reasoning();
+        self.content += &delta.text();
+        self.stopped = matches!(delta.stop, Some(Stop::String(_) | Stop::CallLimit));
+        for call in delta.calls() {
             self.calls.extend(call.start.iter().map(|start| (start.name.clone(), String::new())));
             assert_eq!(call.index + 1, self.calls.len());
             self.calls[call.index].1 += &call.arguments;

@@ -1,11 +1,14 @@
 //! Fields of other servers that would change the answer, and so cannot be ignored.
 
-use inferrum_text::{Fields, RequestError};
 use serde_json::{Value, json};
 
-/// Many clients send them with the value that changes nothing, and that is let through. A route
-/// takes the fields that it does support before this is called.
-pub fn refuse(fields: &mut Fields, n: usize) -> Result<(), RequestError> {
+use crate::error::ApiError;
+use crate::protocols::json::Body;
+
+/// Many clients send these fields with a value that changes nothing, which is accepted. A route takes
+/// the fields that it does support before it calls this. `n` is the number of choices.
+pub fn refuse(body: &Body, n: usize) -> Result<(), ApiError> {
+    // Each field is listed with its values that change nothing.
     for (name, neutral) in [
         ("best_of", json!([1, n])),
         ("echo", json!([false])),
@@ -42,12 +45,12 @@ pub fn refuse(fields: &mut Fields, n: usize) -> Result<(), RequestError> {
         ("audio", json!([])),
         ("web_search_options", json!([])),
     ] {
-        let Some(value) = fields.value(name) else { continue };
+        let Some(value) = body.get(name) else { continue };
         let same = |other: &Value| {
-            value == *other || value.is_number() && value.as_f64() == other.as_f64()
+            value == other || value.is_number() && value.as_f64() == other.as_f64()
         };
         if !neutral.as_array().is_some_and(|neutral| neutral.iter().any(same)) {
-            return Err(fields.invalid(name, "is not supported; leave it out"));
+            return Err(ApiError::invalid(name, "is not supported; leave it out"));
         }
     }
     Ok(())

@@ -2,31 +2,26 @@
 //!
 //! `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer run, or another.
 
-use std::path::Path;
 use std::sync::LazyLock;
 
 use inferrum_engine::{Limits, Scheduler, Step, mask_words};
-use inferrum_model::{Config, ModelPlan};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
-use super::request::validate;
-use super::{body, tokenize};
+use super::support::{body, choices, function, processor, tokenize};
+use crate::protocols::tokenize::DetokenizeRequest;
 use crate::error::ApiError;
 use crate::model::TextProcessor;
 use crate::route::Route;
 
 const MAX_LEN: usize = 512;
 
-static PROCESSOR: LazyLock<TextProcessor> = LazyLock::new(|| {
-    let testdata = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../testdata");
-    let plan = Config::load(&testdata.join("tiny-llama")).unwrap().random_plan().unwrap();
-    let plan =
-        ModelPlan { vocab_size: 272, max_positions: MAX_LEN, eos_tokens: vec![9999], ..plan };
-    TextProcessor::load(&testdata.join("chat/hermes"), &plan).unwrap()
-});
+static PROCESSOR: LazyLock<TextProcessor> = LazyLock::new(|| processor("hermes", MAX_LEN));
 
 /// Every field is there, and every route takes it.
 fn valid() -> Value {
@@ -75,9 +70,8 @@ fn awkward_value() -> impl Strategy<Value = Value> {
 
 /// Whether each route takes it.
 fn check(bytes: &[u8]) -> [bool; 4] {
-    let fields = || body::parse(bytes, "test", MAX_LEN);
     let generate = |route| {
-        let choices = validate(route, fields()?, &PROCESSOR)?.choices;
+        let choices = choices(route, bytes, &PROCESSOR)?;
         let limits = Limits {
             num_blocks: 32,
             max_num_seqs: 2,
@@ -98,8 +92,8 @@ fn check(bytes: &[u8]) -> [bool; 4] {
     let results: [Result<(), ApiError>; 4] = [
         generate(Route::Completions),
         generate(Route::Chat),
-        fields().and_then(|fields| tokenize::tokens_of(fields, &PROCESSOR)).map(drop),
-        fields().and_then(|fields| tokenize::text_of(fields, &PROCESSOR)).map(drop),
+        tokenize(bytes, &PROCESSOR).map(drop),
+        body(bytes, &PROCESSOR).and_then(|body| DetokenizeRequest::parse(body)?.answer(&PROCESSOR)).map(drop),
     ];
     results
         .map(|result| result.inspect_err(|error| assert!(error.status.is_client_error())).is_ok())
@@ -119,6 +113,48 @@ fn null_is_the_same_as_absent_in_every_field() {
             taken,
             [name != "prompt", name != "messages", name != "messages", name != "tokens"]
         );
+    }
+}
+
+#[test]
+fn a_damaged_conversation_is_served_or_refused_by_name_in_every_format() {
+    let list = json!({"type": "array", "items": {"oneOf": [{"const": 1}, {"enum": ["a"]}]}, "maxItems": 2});
+    let text = json!({"type": "string", "pattern": "a+", "minLength": 1, "default": "a"});
+    let schema = json!({"type": "object", "properties": {"a": list, "b": text}, "required": ["a"]});
+    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}});
+    let valid = json!({
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}], "name": "b"},
+            {"role": "assistant", "reasoning": "c", "content": "d", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "e"},
+        ],
+        "tools": [function(json!({"name": "f", "parameters": schema}))],
+        "tool_choice": "auto",
+        "response_format": {"type": "json_schema", "json_schema": {"name": "g", "schema": schema}},
+        "chat_template_kwargs": {"enable_thinking": true, "model_identity": "h"},
+        "reasoning_effort": "low",
+    });
+    let values = json!([
+        null, true, -1, 1e300, "", "<|end|>[ARGS]<tool_call>\"", [], [null], [[]], {}, {"$ref": "#"}, {"type": []},
+    ]);
+    let places = pointers(&valid, "");
+    let mut rng = StdRng::seed_from_u64(3);
+    for format in ["hermes", "llama3", "mistral", "mistral-named", "granite", "harmony"] {
+        let processor = processor(format, 100_000);
+        let mut served = 0;
+        for _ in 0..150 {
+            let mut request = valid.clone();
+            let value = values.as_array().unwrap().choose(&mut rng).unwrap();
+            *request.pointer_mut(places.choose(&mut rng).unwrap()).unwrap() = value.clone();
+            match choices(Route::Chat, request.to_string().as_bytes(), &processor) {
+                Ok(_) => served += 1,
+                Err(error) => {
+                    let field = error.param.as_deref().unwrap().split(['.', '[']).next().unwrap();
+                    assert!(valid.get(field).is_some() && !error.message.contains("panic"), "{error:?}");
+                }
+            }
+        }
+        assert!((20..130).contains(&served), "{format}: {served}");
     }
 }
 

@@ -4,43 +4,43 @@ use std::borrow::Cow;
 
 use inferrum_engine::{Sample, TokenId};
 use inferrum_text::Vocabulary;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Logprobs<'a> {
-    Completion(CompletionLogprobs<'a>),
-    Chat { content: Vec<ChatToken<'a>> },
-}
-
 /// A prompt's first token has no logprobs, since nothing comes before it.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct CompletionLogprobs<'a> {
     tokens: Vec<Cow<'a, str>>,
-    /// As wide as the numbers in `top_logprobs`, since clients compare the two for equality.
+    // They are as wide as the numbers in `top_logprobs`, since clients compare the two for equality.
     token_logprobs: Vec<Option<f64>>,
+    #[schemars(with = "Vec<Option<std::collections::HashMap<String, f64>>>")]
     top_logprobs: Vec<Option<Map<String, Value>>>,
-    /// In characters of the choice's text.
+    /// Where each token starts in the choice's text, in characters.
     text_offset: Vec<usize>,
 }
 
-#[derive(Serialize)]
-pub struct ChatToken<'a> {
+#[derive(Serialize, JsonSchema)]
+pub struct ChatLogprobs<'a> {
+    content: Vec<ChatToken<'a>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ChatToken<'a> {
     #[serde(flatten)]
     chosen: Candidate<'a>,
     top_logprobs: Vec<Candidate<'a>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Candidate<'a> {
     token: Cow<'a, str>,
     logprob: f32,
     bytes: &'a [u8],
 }
 
-impl<'a> Logprobs<'a> {
-    pub fn chat(vocabulary: &'a Vocabulary, samples: &[Sample]) -> Self {
+impl<'a> ChatLogprobs<'a> {
+    pub fn new(vocabulary: &'a Vocabulary, samples: &[Sample]) -> Self {
         let candidate = |&(token, logprob): &(TokenId, f32)| {
             let bytes = vocabulary.bytes(token);
             Candidate { token: String::from_utf8_lossy(bytes), logprob, bytes }
@@ -50,12 +50,12 @@ impl<'a> Logprobs<'a> {
             let top_logprobs = logprobs.top.iter().map(candidate).collect();
             Some(ChatToken { chosen: candidate(&(sample.token, logprobs.chosen)), top_logprobs })
         });
-        Self::Chat { content: content.collect() }
+        Self { content: content.collect() }
     }
 }
 
 impl<'a> CompletionLogprobs<'a> {
-    /// `scores` are of the tokens after the `first`, and `text` is what they all came from.
+    /// `scores` has the prompt's tokens after the `first`, and `text` is the prompt's text.
     pub fn add_prompt(
         &mut self,
         vocabulary: &'a Vocabulary,
@@ -63,7 +63,8 @@ impl<'a> CompletionLogprobs<'a> {
         scores: &[Sample],
         text: &str,
     ) {
-        let (first, mut rest) = (Sample { token: first, logprobs: None }, text.as_bytes());
+        let first = Sample { token: first, logprobs: None };
+        let mut rest = text.as_bytes();
         let mut offset = 0;
         for sample in [&first].into_iter().chain(scores) {
             self.add(vocabulary, sample, offset);
@@ -114,7 +115,7 @@ impl<'a> CompletionLogprobs<'a> {
     }
 }
 
-/// Those that start in `bytes`.
+/// Counts the characters that start in `bytes`.
 fn characters(bytes: &[u8]) -> usize {
     bytes.iter().filter(|byte| !(0x80..0xc0).contains(*byte)).count()
 }

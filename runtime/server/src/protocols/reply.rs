@@ -1,0 +1,130 @@
+//! The way back: a request's deltas become one JSON document, or server-sent events.
+
+use std::sync::Arc;
+
+use inferrum_text::Tokenizer;
+use serde::Serialize;
+
+use crate::deltas::Delta;
+use crate::metrics::TokenCounts;
+use crate::request::{Prompt, ResponseOptions};
+
+/// Writes one reply in the format of its protocol.
+pub trait Encoder: Send {
+    /// A reply that is not streamed. Each of `choices` is all the deltas of one choice, joined.
+    fn whole(&mut self, context: &ReplyContext, choices: &[Delta]) -> Vec<u8>;
+
+    fn write_delta(&mut self, context: &ReplyContext, delta: &Delta, events: &mut Vec<u8>);
+
+    /// Ends a stream after the last delta of its last choice.
+    fn write_end(&mut self, context: &ReplyContext, events: &mut Vec<u8>);
+}
+
+/// What every protocol knows of a reply.
+pub struct ReplyContext {
+    pub id: String,
+    /// The name under which the model is served.
+    pub model: String,
+    /// In seconds since 1970.
+    pub created: i64,
+    pub tokenizer: Arc<Tokenizer>,
+    pub options: ResponseOptions,
+    choices: Vec<ChoiceProgress>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct ChoiceProgress {
+    has_begun: bool,
+    counts: TokenCounts,
+}
+
+impl ReplyContext {
+    /// Whether an earlier delta of this choice has been written.
+    pub fn has_begun(&self, choice: usize) -> bool {
+        self.choices[choice].has_begun
+    }
+
+    /// The prompt of a choice, if the reply repeats it.
+    pub fn prompt(&self, choice: usize) -> Option<&Prompt> {
+        self.options.prompts.get(choice / self.options.n)
+    }
+
+    /// The tokens so far, with those of the delta that is being written. A prompt counts once,
+    /// however many choices it has.
+    pub fn usage(&self) -> TokenCounts {
+        let firsts = self.choices.iter().step_by(self.options.n);
+        TokenCounts {
+            prompt: firsts.clone().map(|choice| choice.counts.prompt).sum(),
+            cached: firsts.map(|choice| choice.counts.cached).sum(),
+            generated: self.choices.iter().map(|choice| choice.counts.generated).sum(),
+        }
+    }
+}
+
+pub struct Reply {
+    encoder: Box<dyn Encoder>,
+    context: ReplyContext,
+}
+
+impl Reply {
+    pub fn new(
+        encoder: Box<dyn Encoder>,
+        id: &str,
+        model: &str,
+        tokenizer: &Arc<Tokenizer>,
+        options: ResponseOptions,
+    ) -> Self {
+        let context = ReplyContext {
+            id: id.to_owned(),
+            model: model.to_owned(),
+            created: chrono::Utc::now().timestamp(),
+            tokenizer: Arc::clone(tokenizer),
+            choices: vec![ChoiceProgress::default(); options.num_choices],
+            options,
+        };
+        Self { encoder, context }
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.context.options.stream
+    }
+
+    /// Whether the delta's events may be as long as a prompt.
+    pub fn repeats_prompt(&self, delta: &Delta) -> bool {
+        !self.context.has_begun(delta.choice) && !self.context.options.prompts.is_empty()
+    }
+
+    /// The JSON of a reply that is not streamed.
+    pub fn whole(mut self, choices: &[Delta]) -> Vec<u8> {
+        for choice in choices {
+            self.context.choices[choice.choice].counts = choice.counts;
+        }
+        self.encoder.whole(&self.context, choices)
+    }
+
+    pub fn write_delta(&mut self, delta: &Delta, events: &mut Vec<u8>) {
+        self.context.choices[delta.choice].counts = delta.counts;
+        self.encoder.write_delta(&self.context, delta, events);
+        self.context.choices[delta.choice].has_begun = true;
+    }
+
+    pub fn write_end(&mut self, events: &mut Vec<u8>) {
+        self.encoder.write_end(&self.context, events);
+    }
+}
+
+pub fn to_json(reply: &impl Serialize) -> Vec<u8> {
+    let mut json = Vec::new();
+    write_json(&mut json, reply);
+    json
+}
+
+pub fn write_event(events: &mut Vec<u8>, data: &impl Serialize) {
+    events.extend(b"data: ");
+    write_json(events, data);
+    events.extend(b"\n\n");
+}
+
+fn write_json(bytes: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(bytes, value).expect("replies have only string keys");
+}

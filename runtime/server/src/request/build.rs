@@ -1,0 +1,97 @@
+//! The last stage of a request, which builds the engine's requests.
+
+use std::iter::zip;
+use std::sync::Arc;
+
+use inferrum_engine::{LogitsProcessors, Penalties, Request, Sampling};
+
+use super::grammar::CompiledGrammar;
+use super::prompt::Prompt;
+use super::tokenize::Tokenized;
+use crate::generation::Reader;
+use crate::model::TextProcessor;
+
+pub struct Built {
+    /// There are `n` for each prompt, in order.
+    pub choices: Vec<Request>,
+    pub reader: Reader,
+    pub response: ResponseOptions,
+}
+
+/// What a reply has in it besides the generated text, in any protocol.
+pub struct ResponseOptions {
+    pub stream: bool,
+    pub logprobs: bool,
+    pub echo: bool,
+    pub return_token_ids: bool,
+    /// The number of choices for each prompt.
+    pub n: usize,
+    pub num_choices: usize,
+    /// Empty unless the reply repeats them.
+    pub prompts: Vec<Prompt>,
+}
+
+/// Makes one request of the engine for each choice.
+pub fn build(
+    request: Tokenized,
+    grammar: Option<CompiledGrammar>,
+    processor: &TextProcessor,
+) -> Built {
+    let Tokenized { prompts, n, sampling, max_tokens, stream, echo, return_token_ids, .. } =
+        request;
+    let defaults = &processor.defaults;
+    let logprobs = sampling.logprobs.is_some();
+
+    let mut stop_tokens = sampling.stop_tokens;
+    if !sampling.ignore_eos {
+        stop_tokens.extend(request.end_tokens);
+    }
+    // A token beyond the vocabulary is never drawn, and `min_tokens` would have the device mask it.
+    stop_tokens.retain(|&token| (token as usize) < processor.vocab_size());
+    let penalties = Penalties {
+        repetition: sampling.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+        presence: sampling.presence_penalty,
+        frequency: sampling.frequency_penalty,
+    };
+
+    let mut choices = Vec::new();
+    for (Prompt { tokens, .. }, &max_tokens) in zip(&prompts, &max_tokens) {
+        let of_prompt = Sampling {
+            temperature: sampling.temperature.unwrap_or(defaults.temperature),
+            top_k: sampling.top_k.unwrap_or(defaults.top_k),
+            top_p: sampling.top_p.unwrap_or(defaults.top_p),
+            min_p: sampling.min_p.unwrap_or(defaults.min_p),
+            seed: sampling.seed.unwrap_or_else(rand::random),
+            logprobs: sampling.logprobs,
+        };
+        let logits_processors =
+            LogitsProcessors::new(penalties, &sampling.logit_bias, sampling.min_tokens, tokens);
+        choices.extend((0..n).map(|choice| Request {
+            prompt: tokens.clone(),
+            max_tokens: max_tokens.max(1),
+            stop_tokens: stop_tokens.clone(),
+            sampling: of_prompt.of_choice(choice),
+            logits_processors: logits_processors.clone(),
+            mask: grammar.as_ref().map(|compiled| compiled.first_mask.clone()),
+            scores_prompt: echo && logprobs,
+            kv_transfer: None,
+        }));
+    }
+    let reader = Reader {
+        parser: request.parser
+            .with_stop_strings(sampling.stop_strings)
+            .with_min_tokens(sampling.min_tokens),
+        grammar: grammar.map(|compiled| Arc::new(compiled.grammar)),
+        wants_tokens: max_tokens[0] > 0,
+    };
+    let response = ResponseOptions {
+        stream,
+        logprobs,
+        echo,
+        return_token_ids,
+        n,
+        num_choices: choices.len(),
+        prompts: if echo || return_token_ids { prompts } else { Vec::new() },
+    };
+    Built { choices, reader, response }
+}

@@ -1,0 +1,22 @@
+//! The one request that every protocol converts to, and its stages on the way to the engine.
+//!
+//! ```text
+//! GenerateRequest ─ tokenize → Tokenized ─────────────────────────────── build → Built
+//!                            ↘ PendingGrammar ─ compile → CompiledGrammar ↗
+//! ```
+//!
+//! Each stage is a plain function, so that its caller can charge for it first, and can choose the
+//! thread that runs it.
+
+mod build;
+mod generate;
+mod grammar;
+mod max_tokens;
+mod prompt;
+mod tokenize;
+
+pub use self::build::{Built, ResponseOptions, build};
+pub use self::generate::{GenerateRequest, Input, MaxTokens, Params, PromptInput, SamplingParams};
+pub use self::grammar::{CompiledGrammar, PendingGrammar};
+pub use self::prompt::{Prompt, check_ids, require_tokenizer};
+pub use self::tokenize::{Tokenized, tokenize};
