@@ -69,10 +69,10 @@ impl Cache {
         if self.remembered() == revision {
             return Ok(());
         }
-        self.lock().await?.publish(&self.reference_file(), |draft| fs::write(draft, revision))
+        self.lock().await?.publish(&self.reference_file(), |temporary| fs::write(temporary, revision))
     }
 
-    /// A commit stands for itself.
+    /// The revision that the reference last led to, or else the reference, which may be a commit.
     fn remembered(&self) -> String {
         let text = fs::read_to_string(self.reference_file()).unwrap_or_default();
         Some(text.trim()).filter(|text| is_word(text)).unwrap_or(&self.reference).to_owned()
@@ -104,7 +104,7 @@ impl Cache {
     }
 }
 
-/// The right to change a model's folder.
+/// Holds the lock on a model's folder, and makes all changes to it.
 pub struct Writer<'a> {
     cache: &'a Cache,
     blobs: PathBuf,
@@ -137,14 +137,14 @@ impl Writer<'_> {
     pub fn link(&self, revision: &str, file: &RemoteFile) -> Result<()> {
         let up = "../".repeat(Path::new(&file.name).components().count() + 1);
         let path = self.cache.snapshot(revision).join(&file.name);
-        self.publish(&path, |draft| symlink(format!("{up}blobs/{}", file.blob), draft))
+        self.publish(&path, |temporary| symlink(format!("{up}blobs/{}", file.blob), temporary))
     }
 
     fn publish(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
         create_parent(path)?;
-        let draft = self.blobs.join(PARTIAL);
-        _ = fs::remove_file(&draft);
-        let published = make(&draft).and_then(|()| fs::rename(&draft, path));
+        let temporary = self.blobs.join(PARTIAL);
+        _ = fs::remove_file(&temporary);
+        let published = make(&temporary).and_then(|()| fs::rename(&temporary, path));
         published.map_err(|cause| Error::cache(path, cause))
     }
 }

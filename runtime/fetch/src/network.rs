@@ -71,7 +71,8 @@ fn extra_authorities() -> Result<Vec<Certificate>> {
 }
 
 fn proxy() -> Result<Proxy> {
-    let (http, https) = (proxy_for("HTTP_PROXY")?, proxy_for("HTTPS_PROXY")?);
+    let http = proxy_for("HTTP_PROXY")?;
+    let https = proxy_for("HTTPS_PROXY")?;
     // reqwest does not apply NO_PROXY to a custom proxy, so its matcher is asked here.
     let exceptions = either_case("NO_PROXY").unwrap_or_default();
     let matcher = Matcher::builder().all("http://proxy").no(exceptions).build();

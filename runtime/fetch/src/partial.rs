@@ -22,7 +22,7 @@ pub struct Partial {
 }
 
 impl Partial {
-    /// Takes the file's room at once where it can, so that a full disk shows before the download.
+    /// Allocates the whole file where the file system can, so that a full disk shows before the download.
     pub fn open(path: &Path, size: u64) -> io::Result<Self> {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
@@ -66,7 +66,8 @@ impl Partial {
     }
 
     pub fn sha256(&self) -> io::Result<String> {
-        let (mut context, mut buffer) = (Context::new(&SHA256), vec![0; MIB as usize]);
+        let mut context = Context::new(&SHA256);
+        let mut buffer = vec![0; MIB as usize];
         for offset in (0..self.size).step_by(buffer.len()) {
             let block = &mut buffer[..MIB.min(self.size - offset) as usize];
             self.file.read_exact_at(block, offset)?;

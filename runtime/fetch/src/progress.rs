@@ -21,18 +21,19 @@ impl Progress {
         Self { bar: bar.with_finish(ProgressFinish::AndClear), total_bytes }
     }
 
-    pub fn share(&self) -> Share<'_> {
-        Share { bar: &self.bar, bytes: 0 }
+    pub fn start_piece(&self) -> PieceProgress<'_> {
+        PieceProgress { bar: &self.bar, bytes: 0 }
     }
 
     /// Keeps the bar out of the way of a line in the log.
-    pub fn aside(&self, log: impl FnOnce()) {
+    pub fn suspend(&self, log: impl FnOnce()) {
         self.bar.suspend(log);
     }
 
     pub async fn show<T>(&self, download: impl Future<Output = T>) -> T {
         let mut download = std::pin::pin!(download);
-        let (total_bytes, mut before) = (self.total_bytes, 0);
+        let total_bytes = self.total_bytes;
+        let mut before = 0;
         loop {
             tokio::select! {
                 result = &mut download => return result,
@@ -40,7 +41,8 @@ impl Progress {
             }
             let downloaded_bytes = self.bar.position();
             let speed = HumanBytes(downloaded_bytes.saturating_sub(before) / INTERVAL.as_secs());
-            let (done, total) = (HumanBytes(downloaded_bytes), HumanBytes(total_bytes));
+            let done = HumanBytes(downloaded_bytes);
+            let total = HumanBytes(total_bytes);
             info!(downloaded_bytes, total_bytes, "downloaded {done} of {total}, at {speed}/s");
             before = downloaded_bytes;
         }
@@ -48,12 +50,12 @@ impl Progress {
 }
 
 /// What one piece adds to the progress. It is taken back when dropped, unless it is kept.
-pub struct Share<'a> {
+pub struct PieceProgress<'a> {
     bar: &'a ProgressBar,
     bytes: u64,
 }
 
-impl Share<'_> {
+impl PieceProgress<'_> {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -71,7 +73,7 @@ impl Share<'_> {
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for PieceProgress<'_> {
     fn drop(&mut self) {
         self.set(0);
     }

@@ -1,4 +1,4 @@
-//! What a download needs from the hub or from S3, and how it bears with their failures.
+//! What a download needs from the hub or from S3, and how it retries after their failures.
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -79,14 +79,14 @@ pub async fn within<R: Remote, T>(
 pub struct Retries(u32);
 
 impl Retries {
-    const MOST: u32 = 4;
+    const MAX_RETRIES: u32 = 4;
     const FIRST_PAUSE: Duration = Duration::from_millis(500);
     /// Twice the five minutes over which the hub counts requests.
     const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
     /// Waits until it is time to try again, or gives `error` back.
     pub async fn after(&mut self, error: Error) -> Result<()> {
-        if error.kind() != Unavailable || self.0 == Self::MOST {
+        if error.kind() != Unavailable || self.0 == Self::MAX_RETRIES {
             return Err(error);
         }
         let backoff = Self::FIRST_PAUSE * (1 << self.0);

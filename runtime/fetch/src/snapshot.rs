@@ -54,7 +54,7 @@ pub async fn fetch<R: Remote>(
         Err(Failure::Fetch(error)) => error,
     };
     let may_be_served = |folder: &PathBuf| match error.kind() {
-        // The second is a certificate that is not trusted, as behind a captive portal.
+        // `InvalidSettings` includes a certificate that is not trusted, as behind a captive portal.
         Unavailable | InvalidSettings => true,
         // A cache that cannot be written is still current if it lacks only the extra templates.
         ErrorKind::Cache | DiskFull => {
@@ -101,11 +101,11 @@ async fn current<R: Remote>(
     Err(Unavailable.because("the model's files keep changing").into())
 }
 
-async fn pin<R: Remote>(remote: &mut R, insist: bool) -> Result<String> {
+async fn pin<R: Remote>(remote: &mut R, should_retry: bool) -> Result<String> {
     let mut retries = Retries::default();
     loop {
         match within::<R, _>(remote.timeouts().lookup, remote.pin()).await {
-            Err(error) if insist => retries.after(error).await?,
+            Err(error) if should_retry => retries.after(error).await?,
             result => return result,
         }
     }
@@ -174,13 +174,13 @@ impl<R: Remote> Snapshot<'_, R> {
     }
 
     /// Writes nothing if the files are there, so a warm cache may be read-only.
-    async fn store(&self, mut files: Vec<RemoteFile>, are_last: bool) -> Result<()> {
+    async fn store(&self, mut files: Vec<RemoteFile>, are_weights: bool) -> Result<()> {
         files.retain(|file| !self.cache.has(self.revision, file));
         if files.is_empty() {
             return Ok(());
         }
         let writer = self.cache.lock().await?;
-        if are_last {
+        if are_weights {
             writer.sweep(&files);
         }
         // Files with the same contents share a blob.
@@ -201,7 +201,7 @@ impl<R: Remote> Snapshot<'_, R> {
         writer: &Writer<'_>,
         progress: &Progress,
     ) -> Result<()> {
-        progress.aside(|| info!("downloading {} ({})", file.name, HumanBytes(file.size)));
+        progress.suspend(|| info!("downloading {} ({})", file.name, HumanBytes(file.size)));
         let result = transfer::download(self.remote, file, writer, progress).await;
         result.map_err(|error| error.about(&file.name))
     }

@@ -1,4 +1,4 @@
-//! Moves one file into the cache, in pieces that travel side by side.
+//! Moves one file into the cache, in ranges that are downloaded in parallel.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use crate::ErrorKind::{DiskFull, Unavailable};
 use crate::cache::Writer;
 use crate::error::{Error, Result};
 use crate::partial::Partial;
-use crate::progress::{Progress, Share};
+use crate::progress::{Progress, PieceProgress};
 use crate::remote::{Remote, RemoteFile, Retries, within};
 
 const PARALLEL_PIECES: usize = 4;
@@ -24,14 +24,15 @@ pub async fn download(
     writer: &Writer<'_>,
     progress: &Progress,
 ) -> Result<()> {
-    let (path, size) = (writer.partial(file), file.size);
+    let path = writer.partial(file);
+    let size = file.size;
     let result = async {
         let partial = on_disk(path.clone(), move |path| Partial::open(path, size)).await?;
         let transfer =
             Transfer { remote, file, progress, partial: Arc::new(partial), path: path.clone() };
         transfer.run(writer.blob(file)).await
     };
-    // It would keep the disk full for everybody else.
+    // A partial file that has filled the disk would keep it full for everybody else.
     result.await.inspect_err(|error| {
         if error.kind() == DiskFull {
             _ = fs::remove_file(&path);
@@ -48,12 +49,12 @@ async fn on_disk<T: Send + 'static>(
 }
 
 /// Why a piece did not arrive.
-enum Stop {
+enum PieceError {
     Failed(Error),
     RangesIgnored,
 }
 
-impl From<Error> for Stop {
+impl From<Error> for PieceError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -71,20 +72,20 @@ impl<R: Remote> Transfer<'_, R> {
     async fn run(&self, blob: PathBuf) -> Result<()> {
         let missing = self.with_partial(Partial::missing).await?;
         let missing_bytes: u64 = missing.iter().map(|piece| piece.end - piece.start).sum();
-        let mut resumed = self.progress.share();
+        let mut resumed = self.progress.start_piece();
         resumed.set(self.file.size - missing_bytes);
 
         let pieces = stream::iter(missing).map(|piece| self.marked_piece(piece));
         let mut result = pieces.buffer_unordered(PARALLEL_PIECES).try_collect::<Vec<_>>().await;
-        if let Err(Stop::RangesIgnored) = result {
+        if let Err(PieceError::RangesIgnored) = result {
             resumed.set(0);
-            result = self.piece(0..self.file.size).await.map(|share| vec![share]);
+            result = self.piece(0..self.file.size).await.map(|received| vec![received]);
         }
-        let shares = result.map_err(|stop| match stop {
-            Stop::Failed(error) => error,
-            Stop::RangesIgnored => unreachable!("the whole file is asked for without a range"),
+        let pieces = result.map_err(|error| match error {
+            PieceError::Failed(error) => error,
+            PieceError::RangesIgnored => unreachable!("the whole file is asked for without a range"),
         })?;
-        shares.into_iter().chain([resumed]).for_each(Share::keep);
+        pieces.into_iter().chain([resumed]).for_each(PieceProgress::keep);
 
         if let Some(expected) = &self.file.sha256 {
             let found = self.with_partial(Partial::sha256).await?;
@@ -97,59 +98,62 @@ impl<R: Remote> Transfer<'_, R> {
         self.with_partial(move |partial| partial.finish(&blob)).await
     }
 
-    async fn marked_piece(&self, piece: Range<u64>) -> Result<Share<'_>, Stop> {
-        let share = self.piece(piece.clone()).await?;
+    async fn marked_piece(&self, piece: Range<u64>) -> Result<PieceProgress<'_>, PieceError> {
+        let received = self.piece(piece.clone()).await?;
         self.with_partial(move |partial| partial.mark(&piece)).await?;
-        Ok(share)
+        Ok(received)
     }
 
-    /// Tries for as long as the attempts get further.
-    async fn piece(&self, piece: Range<u64>) -> Result<Share<'_>, Stop> {
-        let mut share = self.progress.share();
-        let (mut retries, mut furthest) = (Retries::default(), 0);
+    /// An attempt that gets further than any before it resets the count of retries.
+    async fn piece(&self, piece: Range<u64>) -> Result<PieceProgress<'_>, PieceError> {
+        let mut received = self.progress.start_piece();
+        let mut retries = Retries::default();
+        let mut furthest = 0;
         loop {
-            let error = match self.attempt(&piece, &mut share).await {
-                Err(Stop::Failed(error)) => error,
-                outcome => return outcome.map(|()| share),
+            let error = match self.attempt(&piece, &mut received).await {
+                Err(PieceError::Failed(error)) => error,
+                outcome => return outcome.map(|()| received),
             };
-            if share.bytes() > furthest {
-                (retries, furthest) = (Retries::default(), share.bytes());
+            if received.bytes() > furthest {
+                retries = Retries::default();
+                furthest = received.bytes();
             }
             retries.after(error).await?;
         }
     }
 
-    /// Goes on after the bytes that `share` has, and leaves it at those that can be kept.
-    async fn attempt(&self, piece: &Range<u64>, share: &mut Share<'_>) -> Result<(), Stop> {
+    /// Resumes after the `received` bytes, and leaves that count at the bytes that are on the disk.
+    async fn attempt(&self, piece: &Range<u64>, received: &mut PieceProgress<'_>) -> Result<(), PieceError> {
         let timeout = self.remote.timeouts().transfer;
         let length = piece.end - piece.start;
-        let rest = piece.start + share.bytes()..piece.end;
+        let rest = piece.start + received.bytes()..piece.end;
         let mut body = within::<R, _>(timeout, self.remote.read(self.file, rest)).await?;
         if body.is_whole_file {
             if length != self.file.size {
-                return Err(Stop::RangesIgnored);
+                return Err(PieceError::RangesIgnored);
             }
-            share.set(0);
+            received.set(0);
         }
-        let (kept, mut buffer) = (share.bytes(), Vec::new());
+        let kept = received.bytes();
+        let mut buffer = Vec::new();
         let ending = loop {
             let chunk = match within::<R, _>(timeout, body.chunks.try_next()).await {
                 Ok(Some(chunk)) => chunk,
                 ending => break ending.map(drop),
             };
-            share.set(share.bytes() + chunk.len() as u64);
-            if share.bytes() > length {
+            received.set(received.bytes() + chunk.len() as u64);
+            if received.bytes() > length {
                 break Ok(());
             }
             buffer.extend_from_slice(&chunk);
             if buffer.len() >= WRITE_BYTES {
-                self.write(mem::take(&mut buffer), piece.start + share.bytes()).await?;
+                self.write(mem::take(&mut buffer), piece.start + received.bytes()).await?;
             }
         };
-        let arrived = share.bytes();
+        let arrived = received.bytes();
         if ending.is_ok() && arrived != length {
             // A body that ends properly at the wrong length is something else: an error page, say.
-            share.set(kept);
+            received.set(kept);
             return Err(Unavailable
                 .because(format!("{arrived} bytes arrived, not {length}"))
                 .into());
