@@ -25,8 +25,14 @@ class Server(NamedTuple):
     ready_s: float
 
     def get(self, path: str) -> str:
+        return self.request("GET", path)
+
+    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        return dict(json.loads(self.request("POST", path, json.dumps(body))))
+
+    def request(self, method: str, path: str, body: str | None = None) -> str:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as link:
-            link.request("GET", path)
+            link.request(method, path, body)
             reply = link.getresponse()
             if reply.status != 200:
                 raise OSError(f"{path}: HTTP {reply.status}")

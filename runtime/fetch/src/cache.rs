@@ -69,7 +69,9 @@ impl Cache {
         if self.remembered() == revision {
             return Ok(());
         }
-        self.lock().await?.publish(&self.reference_file(), |temporary| fs::write(temporary, revision))
+        self.lock()
+            .await?
+            .publish(&self.reference_file(), |temporary| fs::write(temporary, revision))
     }
 
     /// The revision that the reference last led to, or else the reference, which may be a commit.

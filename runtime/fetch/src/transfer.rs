@@ -12,7 +12,7 @@ use crate::ErrorKind::{DiskFull, Unavailable};
 use crate::cache::Writer;
 use crate::error::{Error, Result};
 use crate::partial::Partial;
-use crate::progress::{Progress, PieceProgress};
+use crate::progress::{PieceProgress, Progress};
 use crate::remote::{Remote, RemoteFile, Retries, within};
 
 const PARALLEL_PIECES: usize = 4;
@@ -83,7 +83,9 @@ impl<R: Remote> Transfer<'_, R> {
         }
         let pieces = result.map_err(|error| match error {
             PieceError::Failed(error) => error,
-            PieceError::RangesIgnored => unreachable!("the whole file is asked for without a range"),
+            PieceError::RangesIgnored => {
+                unreachable!("the whole file is asked for without a range")
+            }
         })?;
         pieces.into_iter().chain([resumed]).for_each(PieceProgress::keep);
 
@@ -123,7 +125,11 @@ impl<R: Remote> Transfer<'_, R> {
     }
 
     /// Resumes after the `received` bytes, and leaves that count at the bytes that are on the disk.
-    async fn attempt(&self, piece: &Range<u64>, received: &mut PieceProgress<'_>) -> Result<(), PieceError> {
+    async fn attempt(
+        &self,
+        piece: &Range<u64>,
+        received: &mut PieceProgress<'_>,
+    ) -> Result<(), PieceError> {
         let timeout = self.remote.timeouts().transfer;
         let length = piece.end - piece.start;
         let rest = piece.start + received.bytes()..piece.end;

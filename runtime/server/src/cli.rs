@@ -154,7 +154,7 @@ pub struct ServeArgs {
     #[arg(long, env = "INFERRUM_NO_ENABLE_PREFIX_CACHING", value_parser = BoolishValueParser::new())]
     pub no_enable_prefix_caching: bool,
 
-    /// Requests that may wait to start; more are answered with 429
+    /// Choices that may wait to start; past it, the request with the most gets a 429
     #[arg(
         long,
         env = "INFERRUM_MAX_QUEUED_REQUESTS",
@@ -163,11 +163,19 @@ pub struct ServeArgs {
     )]
     pub max_queued_requests: usize,
 
-    /// Memory for bodies that are being read and prompts that wait; more is answered with 429
+    /// Memory for bodies that are being read and prompts that wait; past it, the largest gets a 429
     #[arg(long, env = "INFERRUM_MAX_QUEUED_BYTES", default_value = "256MiB", value_parser = queued_bytes)]
     pub max_queued_bytes: usize,
 
-    /// Open connections; at the limit, the one that has been idle the longest is closed
+    /// Memory for replies that clients have not read yet; past it, the largest is ended
+    #[arg(long, env = "INFERRUM_MAX_UNREAD_BYTES", default_value = "64MiB", value_parser = budget_bytes)]
+    pub max_unread_bytes: usize,
+
+    /// Memory for the grammars of requests, while they compile and run; past it, the largest is ended
+    #[arg(long, env = "INFERRUM_MAX_GRAMMAR_BYTES", default_value = "1GiB", value_parser = budget_bytes)]
+    pub max_grammar_bytes: usize,
+
+    /// Open connections; at the limit, the one that has waited the longest for its client is closed
     #[arg(long, env = "INFERRUM_MAX_CONNECTIONS", default_value_t = 8192, value_parser = count(1, 1 << 24))]
     pub max_connections: usize,
 
@@ -247,6 +255,11 @@ fn queued_bytes(text: &str) -> Result<usize, String> {
     let fits = |&bytes: &u64| (MAX_BODY_BYTES as u64..=u32::MAX.into()).contains(&bytes);
     let bytes = Some(bytes(text)?).filter(fits).map(|bytes| bytes as usize);
     bytes.ok_or("expected at least 16MiB, which is the largest body, and less than 4GiB".into())
+}
+
+fn budget_bytes(text: &str) -> Result<usize, String> {
+    let bytes = Some(bytes(text)?).filter(|bytes| (1 << 20..=1 << 40).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or("expected from 1MiB to 1TiB".into())
 }
 
 fn pool_url(text: &str) -> Result<Url, &'static str> {

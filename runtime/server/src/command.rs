@@ -1,6 +1,6 @@
 //! The `inferrum` command: its arguments, its log and its exit status.
 
-use std::io::{IsTerminal, Write, stderr, stdout};
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{process, thread};
@@ -9,15 +9,12 @@ use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use inferrum_fetch::Source;
 use inferrum_model::Config;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::EnvFilter;
 
-use crate::cli::{Cli, Command, LogFormat};
+use crate::cli::{Cli, Command};
 use crate::fatal::{Because, Fatal, Reason};
+use crate::logging::Log;
 use crate::{chat, gpu_check, serve};
 
-/// Past this many, lines are dropped: a log that nobody reads must not stop the engine or a scrape.
-const UNWRITTEN_LOG_LINES: usize = 16_384;
 /// How long exit handlers may take. Those of a CUDA library would wait for a GPU that hangs.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -25,20 +22,13 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 pub fn main() -> ! {
     let cli =
         Cli::try_parse().and_then(Cli::checked).unwrap_or_else(|error| exit_with_usage(&error));
-    let logs = start_logging(cli.log_format);
+    let log = Log::start(cli.log_format);
     let may_be_profiled = matches!(cli.command, Command::GpuCheck(_));
     let failure = run(cli.command).err();
     if let (Some(fatal), Some(path)) = (&failure, &cli.termination_log) {
         fatal.write_to(path);
     }
-    if let (Some(fatal), LogFormat::Json) = (&failure, cli.log_format) {
-        tracing::error!("{fatal}");
-    }
-    drop(logs);
-    if let (Some(fatal), LogFormat::Text) = (&failure, cli.log_format) {
-        _ = writeln!(stderr(), "error: {fatal}");
-    }
-    _ = stdout().flush();
+    log.finish(failure.as_ref());
     let status = failure.is_some().into();
     if may_be_profiled {
         exit_normally(status);
@@ -92,20 +82,4 @@ fn block_on(work: impl Future<Output = Result<(), Fatal>>) -> Result<(), Fatal> 
     // A model that is still loading must not hold up the exit.
     runtime.shutdown_background();
     result
-}
-
-/// Dropping the guard writes what is left.
-fn start_logging(format: LogFormat) -> WorkerGuard {
-    let writer = NonBlockingBuilder::default().buffered_lines_limit(UNWRITTEN_LOG_LINES);
-    let (writer, guard) = writer.thread_name("log").finish(stderr());
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "inferrum=info".into());
-    // That crate traces the text that it is given, and no level may log a prompt.
-    let filter = "tokenizers=off".parse().into_iter().fold(filter, EnvFilter::add_directive);
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_target(false);
-    match format {
-        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
-    guard
 }

@@ -1,19 +1,17 @@
 //! The way from a request's choices to its client, which may be slow to read.
 
-use std::sync::Arc;
-
-use inferrum_engine::{Request, Sample};
+use inferrum_engine::{Sample, TokenId};
 use inferrum_text::ReplyDelta;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 
+use crate::budget::{Account, Charge, OverBudget, Resource};
 use crate::ending::FinishReason;
-use crate::metrics::{TokenCounts, Undelivered};
+use crate::metrics::TokenCounts;
 
-/// Tokens that all clients together may leave unread, at about 500 bytes each. Each alternative in
-/// the logprobs counts as one.
-const BACKLOG_TOKENS: usize = 1 << 17;
-/// Deltas of each choice that do not count, so that no client which keeps up is ever cut off.
-const FREE_DELTAS: usize = 16;
+/// What the allocator takes for the small strings and lists of one delta, beyond their contents.
+const ALLOCATOR_BYTES: usize = 96;
+/// A token and its logprob take more than this in every format.
+const MIN_LOGPROB_JSON_BYTES: usize = 16;
 
 /// A stretch of one choice. Its text may lag behind its tokens, but not at the end.
 #[derive(Default)]
@@ -33,6 +31,32 @@ impl Delta {
     pub fn empty(choices: usize) -> Vec<Self> {
         (0..choices).map(|choice| Self { choice, ..Self::default() }).collect()
     }
+
+    /// The memory of its text and its samples.
+    fn content_bytes(&self) -> usize {
+        let samples = self.samples.len() + self.prompt_scores.len();
+        self.text_bytes()
+            + samples * size_of::<Sample>()
+            + self.num_alternatives() * size_of::<(TokenId, f32)>()
+    }
+
+    pub fn min_json_bytes(&self) -> usize {
+        let logprobs = self.all_samples().filter(|sample| sample.logprobs.is_some()).count();
+        self.text_bytes() + (logprobs + self.num_alternatives()) * MIN_LOGPROB_JSON_BYTES
+    }
+
+    fn text_bytes(&self) -> usize {
+        self.output.items.iter().map(|item| item.as_str().len()).sum()
+    }
+
+    fn num_alternatives(&self) -> usize {
+        let logprobs = self.all_samples().filter_map(|sample| sample.logprobs.as_ref());
+        logprobs.map(|logprobs| logprobs.top.len()).sum()
+    }
+
+    fn all_samples(&self) -> impl Iterator<Item = &Sample> {
+        self.samples.iter().chain(&self.prompt_scores)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -43,96 +67,85 @@ pub enum Failure {
     NonFiniteLogits,
     #[error("the reply's format could not be enforced: {0}")]
     Grammar(anyhow::Error),
-    #[error("the reply was not read as fast as it was generated, and there is no room to keep it")]
-    Unread,
+    #[error(transparent)]
+    OverBudget(#[from] OverBudget),
 }
 
-/// What a delta holds until the client has it.
-struct Parcel {
-    delta: Result<Delta, Failure>,
-    _room: Option<OwnedSemaphorePermit>,
-    /// With a choice's last delta.
-    undelivered: Option<Undelivered>,
+/// A delta on its way to the client.
+pub struct Unread {
+    pub delta: Delta,
+    pub charge: Charge,
 }
 
-/// The room for unread deltas, of the whole server.
-pub struct Backlog(Arc<Semaphore>);
-
-impl Backlog {
-    pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(BACKLOG_TOKENS)))
-    }
-
-    /// It has a place for every delta, and takes memory only for those that are in it.
-    pub fn channel(&self, choices: &[Request]) -> (Sender, Deltas) {
-        let (parcels, receiver) = mpsc::channel(choices.iter().map(|one| one.max_tokens).sum());
-        let sender =
-            Sender { parcels, backlog: Arc::clone(&self.0), free: FREE_DELTAS * choices.len() };
-        (sender, Deltas { receiver, unfinished: choices.len() })
-    }
+/// What is in the channel is charged to `account`, which bounds it.
+pub fn channel(account: &Account, num_choices: usize) -> (Sender, Deltas) {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let deltas = Deltas { receiver, account: account.clone(), unfinished: num_choices };
+    (Sender { sender, account: account.clone() }, deltas)
 }
 
 /// The choices' end. It never waits.
 #[derive(Clone)]
 pub struct Sender {
-    parcels: mpsc::Sender<Parcel>,
-    backlog: Arc<Semaphore>,
-    free: usize,
+    sender: mpsc::UnboundedSender<Result<Unread, Failure>>,
+    account: Account,
 }
 
 impl Sender {
-    pub fn send(&self, delta: Delta) -> Result<(), Failure> {
-        let unread = self.parcels.max_capacity() - self.parcels.capacity();
-        let logprobs = delta.samples.iter().filter_map(|sample| sample.logprobs.as_ref());
-        let tokens = 1 + logprobs.map(|logprobs| logprobs.top.len()).sum::<usize>();
-        let room = (unread >= self.free)
-            .then(|| Arc::clone(&self.backlog).try_acquire_many_owned(tokens as u32));
-        let room = room.transpose().map_err(|_| Failure::Unread)?;
-        _ = self.parcels.try_send(Parcel { delta: Ok(delta), _room: room, undelivered: None });
+    pub fn send(&self, delta: Delta) -> Result<(), OverBudget> {
+        let bytes = size_of::<Unread>() + ALLOCATOR_BYTES + delta.content_bytes();
+        let charge = self.account.charge(Resource::UnreadBytes, bytes)?;
+        _ = self.sender.send(Ok(Unread { delta, charge }));
         Ok(())
     }
 
-    pub fn send_last(&self, delta: Result<Delta, Failure>, undelivered: Option<Undelivered>) {
-        _ = self.parcels.try_send(Parcel { delta, _room: None, undelivered });
+    pub fn fail(&self, failure: Failure) {
+        _ = self.sender.send(Err(failure));
     }
 
-    /// Returns when the client has left.
+    /// Returns when no more deltas are wanted.
     pub async fn closed(&self) {
-        self.parcels.closed().await;
+        self.account.ended().await;
     }
 }
 
-/// The client's end: one delta for each token of each choice. Dropping it ends them all.
+/// The client's end: one delta for each token of each choice.
 pub struct Deltas {
-    receiver: mpsc::Receiver<Parcel>,
+    receiver: mpsc::UnboundedReceiver<Result<Unread, Failure>>,
+    account: Account,
     unfinished: usize,
 }
 
 impl Deltas {
     /// `None` once every choice has finished. Not to be called after a failure.
-    pub async fn next(&mut self) -> Result<Option<Delta>, Failure> {
+    pub async fn next(&mut self) -> Result<Option<Unread>, Failure> {
         if self.unfinished == 0 {
             return Ok(None);
         }
-        let parcel = self.receiver.recv().await.ok_or(Failure::EngineStopped)?;
-        // Counted first, so that a scrape which follows the reply includes it.
-        if let Some(undelivered) = parcel.undelivered {
-            undelivered.deliver();
-        }
-        let delta = parcel.delta?;
-        self.unfinished -= usize::from(delta.finish_reason.is_some());
-        Ok(Some(delta))
+        let Some(message) = self.receiver.recv().await else {
+            return Err(self.account.eviction().map_or(Failure::EngineStopped, Failure::from));
+        };
+        let unread = message?;
+        self.unfinished -= usize::from(unread.delta.finish_reason.is_some());
+        Ok(Some(unread))
     }
 
-    /// One for each choice.
-    pub async fn whole(mut self) -> Result<Vec<Delta>, Failure> {
+    /// Whether [`next`](Self::next) would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.unfinished == 0 || !self.receiver.is_empty()
+    }
+
+    /// One for each choice. They are added to `collected` as they come.
+    pub async fn whole(mut self, collected: &mut Charge) -> Result<Vec<Delta>, Failure> {
         let mut choices = Delta::empty(self.unfinished);
-        while let Some(delta) = self.next().await? {
+        while let Some(Unread { delta, .. }) = self.next().await? {
+            collected.add(delta.content_bytes())?;
             let whole = &mut choices[delta.choice];
             whole.output.append(delta.output);
             whole.samples.extend(delta.samples);
             whole.prompt_scores.extend(delta.prompt_scores);
-            (whole.finish_reason, whole.counts) = (delta.finish_reason, delta.counts);
+            whole.finish_reason = delta.finish_reason;
+            whole.counts = delta.counts;
         }
         Ok(choices)
     }

@@ -17,9 +17,9 @@ pub enum FinishReason {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Finished(Finish),
-    /// It was refused before it reached the engine.
+    /// The request was refused, or ended because a budget ran out.
     Rejected,
-    /// The client left.
+    /// The client left, or was cut off for not reading.
     Aborted,
     Failed,
 }

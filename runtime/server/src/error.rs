@@ -8,9 +8,9 @@ use axum::response::{IntoResponse, Response};
 use inferrum_text::{Part, RequestError};
 use serde::Serialize;
 
+use crate::budget::OverBudget;
 use crate::deltas::Failure;
 use crate::ending::Ending;
-use crate::engine::QueueFull;
 
 /// A message may quote the request, and must not grow with it.
 const MAX_MESSAGE_BYTES: usize = 500;
@@ -100,18 +100,17 @@ impl ApiError {
     }
 }
 
-impl From<QueueFull> for ApiError {
-    fn from(full: QueueFull) -> Self {
-        let flag = match full {
-            QueueFull::Requests => "--max-queued-requests",
-            QueueFull::Bytes => "--max-queued-bytes",
-        };
-        Self::new(StatusCode::TOO_MANY_REQUESTS, format_args!("the queue is full ({flag})"))
+impl From<OverBudget> for ApiError {
+    fn from(cause: OverBudget) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, cause)
     }
 }
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        Self::internal(failure)
+        match failure {
+            Failure::OverBudget(cause) => cause.into(),
+            failure => Self::internal(failure),
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! The public modules are those that other crates of the workspace use. They are not a stable API.
 
 mod api;
+pub mod budget;
 mod chat;
 mod cli;
 pub mod command;
@@ -14,6 +15,7 @@ mod fatal;
 mod generation;
 mod gpu_check;
 pub mod http;
+mod logging;
 mod metrics;
 mod model;
 mod prefill;

@@ -11,7 +11,7 @@ use inferrum_model::Config;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
@@ -22,8 +22,6 @@ use crate::http;
 use crate::model::{Backend, Model};
 use crate::threads::Threads;
 
-/// How long the last replies get to reach their clients.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the port stays open after the engine has failed: two scrapes at the usual interval,
 /// so that the requests that failed with it are seen.
 const LINGER: Duration = Duration::from_secs(30);
@@ -61,7 +59,7 @@ async fn serve_with(app: Arc<App>, args: ServeArgs) -> Result<(), Fatal> {
         model.engine.stop();
     }
     close.cancel();
-    _ = timeout(FLUSH_TIMEOUT, http).await;
+    _ = http.await;
     app.fault.get().map_or(result, |fault| Err(anyhow!("{fault}").into()))
 }
 
@@ -81,7 +79,8 @@ async fn load_and_run(app: &App, source: Source, args: ServeArgs) -> Result<(), 
     };
     // A download's own errors carry their reasons, so this is the reason for a failed check.
     let folder = folder.because(Reason::UnsupportedModel)?;
-    let (metrics, transfers) = (Arc::clone(&app.metrics), app.threads.transfers.clone());
+    let metrics = Arc::clone(&app.metrics);
+    let transfers = app.threads.transfers.clone();
     let revision = inferrum_fetch::revision(&folder).unwrap_or_default();
     let load = move || {
         while_unchanged(&folder, || Ok(Model::load(&folder, &backend, &args, metrics, transfers)))
@@ -125,7 +124,8 @@ struct StopSignals {
 
 impl StopSignals {
     fn new() -> Result<Self> {
-        let (terminate, interrupt) = (SignalKind::terminate(), SignalKind::interrupt());
+        let terminate = SignalKind::terminate();
+        let interrupt = SignalKind::interrupt();
         Ok(Self { terminate: signal(terminate)?, interrupt: signal(interrupt)? })
     }
 

@@ -7,7 +7,7 @@ const MAX_WORKERS: usize = 4;
 
 #[derive(Clone)]
 pub struct Threads {
-    /// Runs the generations. Its blocking threads compute the masks of grammars.
+    /// Runs each choice's [`Generation`](crate::generation::Generation).
     pub replies: Handle,
     /// Moves KV blocks between pods, so that no token waits behind a copy.
     pub transfers: Handle,
@@ -22,7 +22,7 @@ impl Threads {
             builder.thread_name(name).worker_threads(cores.min(MAX_WORKERS));
             builder
         };
-        let replies = named("replies").max_blocking_threads(cores + 1).build()?;
+        let replies = named("replies").build()?;
         let transfers = named("transfers").enable_all().build()?;
         let threads =
             Self { replies: replies.handle().clone(), transfers: transfers.handle().clone() };

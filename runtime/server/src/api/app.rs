@@ -6,16 +6,17 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio_util::task::TaskTracker;
 
-use super::intake::Lanes;
 use super::key::Key;
+use crate::budget::{Budgets, Resource, Workers};
 use crate::cli::ServeArgs;
-use crate::deltas::Backlog;
-use crate::engine::Queue;
 use crate::error::ApiError;
 use crate::http::Connections;
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::threads::Threads;
+
+/// About 12 million tokens, or 2.5 million with 20 alternatives each.
+const MAX_COLLECTED_BYTES: usize = 512 << 20;
 
 pub struct App {
     /// What clients call the model.
@@ -31,15 +32,15 @@ pub struct App {
     pub client_timeout: Duration,
     pub threads: Threads,
     pub(super) key: Key,
-    pub(super) queue: Queue,
-    pub(super) lanes: Lanes,
-    pub(super) backlog: Backlog,
+    pub(super) budgets: Arc<Budgets>,
+    pub(super) workers: Arc<Workers>,
     pub(super) started: i64,
 }
 
 impl App {
     pub fn new(args: &ServeArgs, threads: Threads) -> Result<Self> {
         let name = args.served_model_name.as_ref().unwrap_or(&args.model);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             name: name.clone(),
             metrics: Arc::new(Metrics::new(name, args.attention_dp, args.print_iter_log)?),
@@ -50,9 +51,14 @@ impl App {
             client_timeout: Duration::from_secs(args.client_timeout as u64),
             threads,
             key: Key::new(args.api_key.as_deref()),
-            queue: Queue::new(args.max_queued_requests, args.max_queued_bytes),
-            lanes: Lanes::new(),
-            backlog: Backlog::new(),
+            budgets: Arc::new(Budgets::new(|resource| match resource {
+                Resource::QueuedChoices => args.max_queued_requests,
+                Resource::QueuedBytes => args.max_queued_bytes,
+                Resource::CollectedBytes => MAX_COLLECTED_BYTES,
+                Resource::GrammarBytes => args.max_grammar_bytes,
+                Resource::UnreadBytes => args.max_unread_bytes,
+            })),
+            workers: Arc::new(Workers::new(cores)),
             started: chrono::Utc::now().timestamp(),
         })
     }

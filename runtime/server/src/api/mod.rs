@@ -1,10 +1,13 @@
 //! The HTTP routes.
 
 mod app;
+mod events;
 mod generate;
+mod in_flight;
 mod intake;
 mod key;
 mod prefill;
+mod start;
 mod tokenize;
 
 use std::str::FromStr;
@@ -104,6 +107,7 @@ fn describe_model(app: &App) -> ModelCard {
 }
 
 async fn metrics(State(app): Shared) -> Result<impl IntoResponse, ApiError> {
+    app.connections.wait_for_last_writes();
     let text = app.metrics.render().map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
@@ -115,6 +119,7 @@ async fn iteration_stats(State(app): Shared, uri: Uri) -> Result<Response, ApiEr
 
 async fn perf_metrics(State(app): Shared, method: Method, uri: Uri) -> Result<Response, ApiError> {
     let drain = query(&uri, "drain", "true or false")?.unwrap_or(true) && method != Method::HEAD;
+    app.connections.wait_for_last_writes();
     aside(move || Json(app.metrics.perf.read(drain)).into_response()).await
 }
 

@@ -11,12 +11,14 @@ use futures_util::stream;
 use inferrum_engine::{BLOCK_SIZE, KvTransfer};
 use tokio::sync::mpsc::{self, Receiver};
 
-use super::intake::Intake;
-use crate::request::check_ids;
+use super::intake::{self, Intake};
 use super::{App, Shared, client_id};
+use crate::budget::{Account, Work};
+use crate::engine::QueueSlot;
 use crate::error::ApiError;
 use crate::model::{Model, Role};
 use crate::prefill::{self, PrefillRequest, WireError};
+use crate::request::check_ids;
 
 /// For each token that a decode worker lacks, this many that it has may be computed again. Beyond
 /// that, as in a long chat whose earlier turns went to another pod, it is far quicker on its own.
@@ -24,8 +26,10 @@ const MAX_REPEATED: usize = 4;
 
 pub async fn prefill(State(app): Shared, http: Request) -> Result<Response, ApiError> {
     let id = client_id(&http);
-    let (intake, in_flight) = Intake::of(app, http).await?;
-    let pieces = intake.process(move |app, model, body| start(app, model, body, id)).await?;
+    let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
+    let work = Work::Build { bytes: body.bytes.len() };
+    let account = in_flight.account.clone();
+    let pieces = in_flight.run(work, move || start(&app, &model, body, account, id)).await?;
     // A drain waits until the last piece has been handed to the connection.
     let pieces = stream::unfold((pieces, in_flight), async |mut state| {
         Some((Ok::<_, Infallible>(state.0.recv().await?), state))
@@ -36,7 +40,8 @@ pub async fn prefill(State(app): Shared, http: Request) -> Result<Response, ApiE
 fn start(
     app: &App,
     model: &Arc<Model>,
-    body: &[u8],
+    body: intake::Body,
+    account: Account,
     id: Option<String>,
 ) -> Result<Receiver<Vec<u8>>, ApiError> {
     let Role::Prefill(exporter) = &model.role else {
@@ -47,7 +52,7 @@ fn start(
         _ => ApiError::new(StatusCode::CONFLICT, error),
     };
     let PrefillRequest { tokens, first_block } =
-        PrefillRequest::decode(body, &exporter.identity).map_err(refuse)?;
+        PrefillRequest::decode(&body.bytes, &exporter.identity).map_err(refuse)?;
     let (count, max_len) = (tokens.len(), exporter.max_len);
     if count >= max_len {
         let message =
@@ -68,12 +73,13 @@ fn start(
         kv_transfer: Some(KvTransfer::Export),
         ..inferrum_engine::Request::greedy(tokens, 1)
     };
-    let place = app.queue.enter(std::slice::from_ref(&request))?.remove(0);
+    drop(body.charge);
+    let slot = QueueSlot::reserve(&account, &inferrum_engine::Request::waiting_bytes(std::slice::from_ref(&request)))?.remove(0);
     let (reply, pieces) = mpsc::channel(1);
     let export =
-        exporter.export(body, first_block, model.engine.submit(request, place, None), reply);
+        exporter.export(&body.bytes, first_block, model.engine.submit(request, slot, None), reply);
     app.threads.transfers.spawn(async move {
-        match export.await {
+        match account.unless_evicted(export).await.unwrap_or_else(|cause| Err(cause.into())) {
             Ok(()) => tracing::info!(id, tokens = count, "prefill sent"),
             Err(cause) => tracing::warn!(id, tokens = count, "prefill ended early: {cause:#}"),
         }

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use super::Shared;
-use super::intake::Intake;
+use super::intake::{self, Intake};
 use crate::error::ApiError;
 use crate::model::TextProcessor;
 use crate::protocols::Body;
@@ -23,13 +23,15 @@ pub async fn detokenize(app: Shared, http: Request) -> Result<Response, ApiError
 async fn answer<T: Serialize + 'static>(
     State(app): Shared,
     http: Request,
-    work: fn(Body, &TextProcessor) -> Result<T, ApiError>,
+    convert: fn(Body, &TextProcessor) -> Result<T, ApiError>,
 ) -> Result<Response, ApiError> {
-    let (intake, _in_flight) = Intake::of(app, http).await?;
-    let answering = intake.process(move |app, model, body| {
-        let processor = &super::frontend(model)?.processor;
-        let reply = work(Body::parse(body, &app.name, processor.max_len)?, processor)?;
+    let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
+    let work = body.work();
+    let job = move || {
+        let intake::Body { bytes, charge: _charge } = body;
+        let processor = &super::frontend(&model)?.processor;
+        let reply = convert(Body::parse(&bytes, &app.name, processor.max_len)?, processor)?;
         Ok(Json(reply).into_response())
-    });
-    answering.await
+    };
+    in_flight.respond(work, 0, job, || ()).await
 }

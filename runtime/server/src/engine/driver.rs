@@ -35,7 +35,8 @@ impl Driver {
         let mut in_flight = VecDeque::new();
         let mut mask_timeout = Duration::ZERO;
         while let Some(mut requests) = shared.lock_with_masks(std::mem::take(&mut mask_timeout)) {
-            let (started, number) = (Instant::now(), StepNumber::default());
+            let started = Instant::now();
+            let number = StepNumber::default();
             let scheduled = requests.group.schedule(&mut steps).then(|| {
                 let each = ranks.clone().zip(&steps).zip(requests.group.ranks());
                 each.map(|((rank, step), scheduler)| Iteration::of(rank, step, scheduler.usage()))

@@ -23,7 +23,7 @@ use self::devices::Devices;
 use self::driver::Driver;
 pub use self::pinned_blocks::PinnedBlocks;
 use self::pinned_blocks::SharedBlocks;
-pub use self::queue::{Place, Queue, QueueFull, SMALL_BYTES};
+pub use self::queue::QueueSlot;
 use self::requests::{Client, SharedRequests};
 pub use self::supervisor::Supervisor;
 use self::watchdog::Watchdog;
@@ -64,7 +64,8 @@ impl Engine {
         let (mut devices, caches, limits): (Vec<_>, Vec<_>, Vec<_>) =
             ranks.into_iter().map(parts).collect();
         metrics.engine.set_limits(&limits, settings.cache_groups.len());
-        let (mut groups, mut supervisor) = (Vec::new(), Supervisor::default());
+        let mut groups = Vec::new();
+        let mut supervisor = Supervisor::default();
         for (index, limits) in limits.chunks(group_size).enumerate() {
             let requests = Arc::new(SharedRequests::new(
                 index * group_size,
@@ -80,7 +81,8 @@ impl Engine {
             })?;
             groups.push(requests);
         }
-        let (router, next_id) = Default::default();
+        let router = Mutex::default();
+        let next_id = AtomicU64::new(0);
         Ok((Self { groups, group_size, caches, router, next_id, metrics }, supervisor))
     }
 
@@ -95,14 +97,19 @@ impl Engine {
     }
 
     /// Queues the request on the `pinned` rank, which must exist, or else on the router's choice.
-    pub fn submit(&self, request: Request, place: Place, pinned: Option<usize>) -> Ticket {
+    pub fn submit(
+        &self,
+        request: Request,
+        slot: QueueSlot,
+        pinned: Option<usize>,
+    ) -> RequestHandle {
         // Room for every event, so that the loop never waits for a slow client.
         // The channel takes memory only for what is in it.
         let (sender, events) =
             mpsc::channel(request.max_tokens + request.prompt.len() / BLOCK_SIZE + 4);
         let client = Client {
             waiting: Some(self.metrics.engine.count_waiting()),
-            place: Some(place),
+            slot: Some(slot),
             prompt_tokens: request.prompt.len(),
             events: sender,
         };
@@ -116,11 +123,12 @@ impl Engine {
         });
         let group = Arc::clone(&self.groups[rank / self.group_size]);
         let pinned_blocks = request.kv_transfer.map(|_| {
-            let (group, cache) = (Arc::clone(&group), Arc::clone(&self.caches[rank]));
+            let group = Arc::clone(&group);
+            let cache = Arc::clone(&self.caches[rank]);
             Arc::new(PinnedBlocks { id, rank, group, cache, is_filled: false.into() })
         });
         group.add(rank, id, request, client);
-        Ticket { id, rank, events, group, pinned_blocks }
+        RequestHandle { id, rank, events, group, pinned_blocks }
     }
 
     /// Ends every request, and the loops after their current steps.
@@ -130,7 +138,7 @@ impl Engine {
 }
 
 /// A request in the engine. Dropping it cancels the request.
-pub struct Ticket {
+pub struct RequestHandle {
     id: RequestId,
     rank: usize,
     events: mpsc::Receiver<(Stamp, Event)>,
@@ -138,7 +146,7 @@ pub struct Ticket {
     pinned_blocks: Option<Arc<PinnedBlocks>>,
 }
 
-impl Ticket {
+impl RequestHandle {
     /// The next event and when it happened, preemptions aside. `None` if the engine has stopped.
     pub async fn next(&mut self) -> Option<(Stamp, Event)> {
         self.events.recv().await
@@ -155,7 +163,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         if !self.events.is_closed() {
             self.group.cancel(self.rank, self.id);

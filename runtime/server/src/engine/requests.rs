@@ -14,14 +14,14 @@ use inferrum_engine::{
 };
 use tokio::sync::mpsc::Sender;
 
-use super::queue::Place;
+use super::queue::QueueSlot;
 use crate::metrics::{Counted, Metrics, Stamp, StepNumber};
 
 pub struct Client {
     /// Held whenever it waits, also after a preemption.
     pub waiting: Option<Counted>,
     /// Held until the request first runs.
-    pub place: Option<Place>,
+    pub slot: Option<QueueSlot>,
     pub prompt_tokens: usize,
     pub events: Sender<(Stamp, Event)>,
 }
@@ -85,7 +85,7 @@ impl SharedRequests {
         }
     }
 
-    /// If the request cannot run, its client is dropped, which its ticket reports.
+    /// If the request cannot run, its client is dropped, which its handle reports.
     pub fn add(&self, rank: usize, id: RequestId, request: Request, client: Client) {
         let Some(mut requests) = self.lock() else { return };
         match requests.scheduler(rank).add(id, request) {
@@ -166,7 +166,8 @@ impl Requests {
     /// has brought: a scrape that follows a reply already reflects it.
     pub fn report(&mut self, step: &StepNumber) {
         self.set_gauges();
-        let (metrics, at) = (&self.metrics.engine, Instant::now());
+        let metrics = &self.metrics.engine;
+        let at = Instant::now();
         for (id, event) in self.group.ranks_mut().iter_mut().flat_map(Scheduler::events) {
             let Some(client) = self.clients.get_mut(&id) else { continue };
             let is_last = match event {
@@ -180,7 +181,8 @@ impl Requests {
                 }
                 Event::Admitted { cached_tokens, .. } => {
                     metrics.count_admission(client.prompt_tokens, cached_tokens);
-                    (client.place, client.waiting) = (None, None);
+                    client.slot = None;
+                    client.waiting = None;
                     false
                 }
                 Event::Scored(_)
@@ -190,7 +192,7 @@ impl Requests {
                 Event::Token { finish, .. } => finish.is_some(),
                 Event::Failed => true,
             };
-            // There is room, and a ticket cancels its request before its end of the channel goes.
+            // There is room, and a handle cancels its request before its end of the channel goes.
             _ = client.events.try_send((Stamp { at, step: step.clone() }, event));
             if is_last {
                 self.clients.remove(&id);

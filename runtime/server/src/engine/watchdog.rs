@@ -8,6 +8,10 @@ use inferrum_cuda::ask_nccl;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+/// The timeout is counted in this many checks, and not read off the clock. Time in which the whole
+/// process is stopped, as by SIGSTOP or a frozen cgroup, then counts as one check at most.
+const CHECKS: u32 = 16;
+
 pub struct Watchdog {
     timeout: Duration,
     /// When the work in progress began.
@@ -32,15 +36,16 @@ impl Watchdog {
 
     /// Returns once guarded work has overrun, with what NCCL knows of the cause.
     pub async fn hang(&self) -> Error {
-        loop {
-            let waited = self.since().map_or(Duration::ZERO, |since| since.elapsed());
-            if waited >= self.timeout {
-                let nccl = spawn_blocking(ask_nccl).await.ok().flatten();
-                let nccl = nccl.map(|answer| format!("; {answer}")).unwrap_or_default();
-                let timeout = self.timeout;
-                return anyhow!("a step has not ended after {timeout:?} (--step-timeout){nccl}");
-            }
-            sleep(self.timeout - waited).await;
+        let mut watched = None;
+        let mut checks = 0;
+        while checks < CHECKS {
+            sleep(self.timeout / CHECKS).await;
+            let current = *self.since();
+            checks = if current.is_some() && current == watched { checks + 1 } else { 0 };
+            watched = current;
         }
+        let nccl = spawn_blocking(ask_nccl).await.ok().flatten();
+        let nccl = nccl.map(|answer| format!("; {answer}")).unwrap_or_default();
+        anyhow!("a step has not ended after {:?} (--step-timeout){nccl}", self.timeout)
     }
 }

@@ -1,23 +1,30 @@
 //! The open connections: which one makes room for another, and which ones a drain waits for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
-use tokio_util::sync::CancellationToken;
+use super::connection::{Connection, GRACE};
 
-/// Files that the process may need beside its connections.
+/// Files that the process may need beyond the limit on connections.
 const SPARE_FILES: usize = 256;
-/// A client that has just had a reply may be sending its next request on the same connection.
-const NEXT_REQUEST_WITHIN: Duration = Duration::from_secs(2);
+/// Connections that may be open beyond the limit, so that probes and scrapes always get in.
+const MAX_OVER_LIMIT: usize = 128;
 
 pub struct Connections {
-    open: Mutex<HashMap<u64, Arc<Connection>>>,
-    next_id: AtomicU64,
+    open: Mutex<Open>,
     limit: usize,
     is_draining: AtomicBool,
+    /// Held for reading from the last write of a reply until its request has been counted.
+    last_writes: RwLock<()>,
+}
+
+#[derive(Default)]
+struct Open {
+    within_limit: HashMap<u64, Arc<Connection>>,
+    over_limit: BTreeMap<u64, Arc<Connection>>,
+    next_id: u64,
 }
 
 impl Connections {
@@ -26,32 +33,41 @@ impl Connections {
         let files = rlimit::increase_nofile_limit((limit + SPARE_FILES) as u64);
         let files = files.map_or(usize::MAX, |files| files as usize);
         let limit = limit.min(files.saturating_sub(SPARE_FILES).max(files / 2));
-        Self { open: Mutex::default(), next_id: 0.into(), limit, is_draining: false.into() }
-    }
-
-    /// At the limit, one that waits for its client makes room, so that idle and slow clients cannot
-    /// keep out the probes. `None` if all are busy.
-    pub fn open(&self) -> Option<Arc<Connection>> {
-        let mut open = lock(&self.open);
-        if open.len() >= self.limit {
-            let idle = open.values().filter_map(|one| Some((lock(&one.state).idle_since?, one.id)));
-            let (_, idlest) = idle.min()?;
-            open.remove(&idlest)?.evicted.cancel();
+        Self {
+            open: Mutex::default(),
+            limit,
+            is_draining: false.into(),
+            last_writes: RwLock::new(()),
         }
-        let state =
-            State { idle_since: Some(Instant::now()), replied: None, is_told_to_close: false };
-        let connection = Arc::new(Connection {
-            id: self.next_id.fetch_add(1, SeqCst),
-            predates_drain: !self.is_draining(),
-            state: Mutex::new(state),
-            evicted: CancellationToken::new(),
-        });
-        open.insert(connection.id, Arc::clone(&connection));
-        Some(connection)
     }
 
-    pub fn close(&self, connection: &Connection) {
-        lock(&self.open).remove(&connection.id);
+    fn lock(&self) -> MutexGuard<'_, Open> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// At the limit, the connection that has waited the longest for its client gives up its place.
+    /// If all of them wait for the model, the new one is over the limit.
+    pub(super) fn open(&self) -> Arc<Connection> {
+        let mut open = self.lock();
+        let connection = Arc::new(Connection::new(open.next_id, !self.is_draining()));
+        open.next_id += 1;
+        if open.within_limit.len() >= self.limit {
+            open.evict_longest_waiting();
+        }
+        if open.within_limit.len() < self.limit {
+            open.within_limit.insert(connection.id, Arc::clone(&connection));
+        } else {
+            open.keep_over_limit(Arc::clone(&connection));
+        }
+        connection
+    }
+
+    pub(super) fn close(&self, connection: &Connection) {
+        drop(connection.take_on_written());
+        connection.disconnect.cancel();
+        let mut open = self.lock();
+        open.within_limit.remove(&connection.id);
+        open.over_limit.remove(&connection.id);
     }
 
     pub fn start_draining(&self) {
@@ -64,59 +80,47 @@ impl Connections {
 
     /// Whether a client that does not know of the drain may be about to send a request.
     pub fn expect_a_request(&self) -> bool {
-        lock(&self.open).values().any(|connection| {
-            let state = lock(&connection.state);
-            let is_recent = state.replied.is_some_and(|at| at.elapsed() < NEXT_REQUEST_WITHIN);
-            is_recent && !state.is_told_to_close
-        })
+        self.lock().within_limit.values().any(|connection| connection.expects_a_request())
+    }
+
+    pub(super) fn start_last_write(&self) -> RwLockReadGuard<'_, ()> {
+        self.last_writes.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns once every reply that a client may have received whole has been counted. It waits
+    /// only for writes that are under way, and those never block.
+    pub fn wait_for_last_writes(&self) {
+        drop(self.last_writes.write());
     }
 }
 
-pub struct Connection {
-    id: u64,
-    /// Its client cannot know of a drain until a reply says so, and that reply is its last.
-    pub predates_drain: bool,
-    state: Mutex<State>,
-    evicted: CancellationToken,
-}
-
-struct State {
-    /// `None` while it is [`Busy`].
-    idle_since: Option<Instant>,
-    /// When it last was.
-    replied: Option<Instant>,
-    is_told_to_close: bool,
-}
-
-impl Connection {
-    pub(super) fn touch(&self) {
-        lock(&self.state).idle_since = Some(Instant::now());
+impl Open {
+    fn evict_longest_waiting(&mut self) {
+        let waiting =
+            self.within_limit.values().filter_map(|one| Some((one.waiting_since()?, one.id)));
+        let Some((since, id)) = waiting.min() else { return };
+        let Some(connection) = self.within_limit.remove(&id) else { return };
+        if since.elapsed() < GRACE {
+            // It may be a probe that has only just connected.
+            self.keep_over_limit(connection);
+        } else {
+            connection.disconnect.cancel();
+        }
     }
 
-    pub(super) fn told_to_close(&self) {
-        lock(&self.state).is_told_to_close = true;
+    /// The connection is closed after [`GRACE`], or earlier if too many follow it.
+    fn keep_over_limit(&mut self, connection: Arc<Connection>) {
+        if self.over_limit.len() >= MAX_OVER_LIMIT
+            && let Some((_, oldest)) = self.over_limit.pop_first()
+        {
+            oldest.disconnect.cancel();
+        }
+        connection.set_over_limit();
+        let disconnect = connection.disconnect.clone();
+        tokio::spawn(async move {
+            disconnect.run_until_cancelled(tokio::time::sleep(GRACE)).await;
+            disconnect.cancel();
+        });
+        self.over_limit.insert(connection.id, connection);
     }
-
-    pub(super) async fn evicted(&self) {
-        self.evicted.cancelled().await;
-    }
-
-    pub fn busy(self: Arc<Self>) -> Busy {
-        lock(&self.state).idle_since = None;
-        Busy(self)
-    }
-}
-
-/// Lives while the client has sent all of a request and waits for the model.
-pub struct Busy(Arc<Connection>);
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        let (mut state, now) = (lock(&self.0.state), Some(Instant::now()));
-        (state.idle_since, state.replied) = (now, now);
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

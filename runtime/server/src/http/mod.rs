@@ -1,7 +1,9 @@
 //! HTTP/1 connections: how many there may be, how long they may take, and how they end.
 
+mod connection;
 mod connections;
 mod listen;
+mod socket;
 mod upload;
 
 use std::convert::Infallible;
@@ -11,6 +13,8 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::{HeaderName, HeaderValue, Request, header};
+use axum::response::Response;
+use futures_util::FutureExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -21,14 +25,18 @@ use tokio_io_timeout::TimeoutWriter;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::connections::{Busy, Connection, Connections};
+pub use self::connection::{Busy, Connection};
+pub use self::connections::Connections;
 pub use self::listen::listen;
+use self::socket::{Socket, hangup};
 use self::upload::Upload;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// For a request's headers, and for what a client has not yet taken of its reply.
 const BUFFER_BYTES: usize = 64 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// How long the last replies get to reach their clients once the server closes.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Server {
     /// Each request reaches it with its `Arc<Connection>` as an extension.
@@ -39,13 +47,14 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns after `close`, once the replies that were under way have been sent.
+    /// Returns after `close`, once the replies that were under way have been sent or given up.
     pub async fn run(self, listener: TcpListener) {
-        let (server, tasks) = (Arc::new(self), TaskTracker::new());
+        let server = Arc::new(self);
+        let tasks = TaskTracker::new();
         while let Some(accepted) = server.close.run_until_cancelled(listener.accept()).await {
             match accepted {
                 Ok((stream, _)) => {
-                    let Some(connection) = server.connections.open() else { continue };
+                    let connection = server.connections.open();
                     let server = Arc::clone(&server);
                     tasks.spawn(async move {
                         server.serve(stream, &connection).await;
@@ -65,40 +74,61 @@ impl Server {
 
     async fn serve(&self, stream: TcpStream, connection: &Arc<Connection>) {
         _ = stream.set_nodelay(true);
-        let mut stream = TimeoutWriter::new(stream);
-        stream.set_timeout(Some(self.client_timeout));
+        let mut socket = TimeoutWriter::new(Socket::new(&stream, connection, &self.connections));
+        socket.set_timeout(Some(self.client_timeout));
         let router = TowerToHyperService::new(self.router.clone());
-        let service = service_fn(|request: Request<Incoming>| {
-            connection.touch();
-            let id = request.headers().get(REQUEST_ID).cloned();
-            let mut request = Upload::wrap(request, self.client_timeout);
-            request.extensions_mut().insert(Arc::clone(connection));
-            let response = router.call(request);
-            async move {
-                let mut response = response.await?;
-                let headers = response.headers_mut();
-                if let Some(id) = id {
-                    headers.insert(REQUEST_ID, id);
-                }
-                if self.connections.is_draining() {
-                    headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
-                    connection.told_to_close();
-                }
-                Ok::<_, Infallible>(response)
-            }
-        });
+        let service = service_fn(|request| self.respond(&router, request, connection));
         let mut settings = http1::Builder::new();
         // The wait for headers starts when the last reply ends, so it bounds idling too.
         settings.timer(TokioTimer::new()).header_read_timeout(self.client_timeout);
         settings.max_buf_size(BUFFER_BYTES);
-        let mut exchange = pin!(settings.serve_connection(TokioIo::new(Box::pin(stream)), service));
+        let mut exchange = pin!(settings.serve_connection(TokioIo::new(Box::pin(socket)), service));
+        // A token of its own, since polling one takes its lock.
+        let close = self.close.child_token();
         tokio::select! {
-            _ = &mut exchange => {}
-            () = connection.evicted() => {}
-            () = self.close.cancelled() => {
+            _ = &mut exchange => return,
+            () = hangup(&stream) => {}
+            () = connection.disconnect.cancelled() => {}
+            () = close.cancelled() => {
                 exchange.as_mut().graceful_shutdown();
-                _ = exchange.await;
+                _ = tokio::time::timeout(FLUSH_TIMEOUT, exchange).await;
+                return;
             }
+        }
+        // A request that has just arrived is still read, so that it is counted.
+        _ = exchange.now_or_never();
+    }
+
+    fn respond(
+        &self,
+        router: &TowerToHyperService<Router>,
+        request: Request<Incoming>,
+        connection: &Arc<Connection>,
+    ) -> impl Future<Output = Result<Response, Infallible>> + use<> {
+        connection.start_request();
+        let id = request.headers().get(REQUEST_ID).cloned();
+        let mut request = Upload::wrap(request, self.client_timeout);
+        request.extensions_mut().insert(Arc::clone(connection));
+        let mut handler = Box::pin(router.call(request));
+        // hyper drops the future unpolled if the client has already left. The handler must have
+        // started by then, or it could not count the request.
+        let immediate = handler.as_mut().now_or_never();
+        let connection = Arc::clone(connection);
+        let connections = Arc::clone(&self.connections);
+        async move {
+            let mut response = match immediate {
+                Some(response) => response?,
+                None => handler.await?,
+            };
+            let headers = response.headers_mut();
+            if let Some(id) = id {
+                headers.insert(REQUEST_ID, id);
+            }
+            if connections.is_draining() || connection.is_over_limit() {
+                headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+                connection.set_told_to_close();
+            }
+            Ok(response)
         }
     }
 }

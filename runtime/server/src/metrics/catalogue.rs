@@ -67,7 +67,8 @@ impl<'a> Catalogue<'a> {
         let index = index.with_context(|| format!("metrics.yaml lacks the {kind} {name}"))?;
         let Family { help, labels, buckets, .. } = self.unused.swap_remove(index);
 
-        let (mut constant, mut variable) = (HashMap::new(), Vec::new());
+        let mut constant = HashMap::new();
+        let mut variable = Vec::new();
         let mut series = vec![Vec::new()];
         for (label, values) in &labels {
             let mut values = Vec::<String>::deserialize(values)?;

@@ -1,7 +1,7 @@
 //! The record of one request. It is closed by `Drop`, so no path can leave a request uncounted.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::panicking;
 use std::time::Instant;
 
@@ -44,16 +44,16 @@ pub(super) struct Progress {
 pub struct Record {
     /// The reply's.
     pub id: String,
-    /// Counted unless the request reaches the engine. If nothing has set it, the client has left.
-    pub ending: Ending,
+    /// Set if the client was answered with an error.
+    error: OnceLock<Ending>,
+    /// The socket has taken the last byte of a complete reply.
+    is_delivered: AtomicBool,
     /// The client's own name for the request.
     client_id: Option<String>,
     route: Route,
     arrived: Instant,
     /// Those that have ended.
     choices: Mutex<Vec<Progress>>,
-    /// The client left, or was cut off, with the end of a choice unread.
-    is_unread: AtomicBool,
     metrics: Arc<Metrics>,
 }
 
@@ -61,19 +61,27 @@ impl Record {
     pub fn open(route: Route, client_id: Option<String>, metrics: Arc<Metrics>) -> Self {
         Self {
             id: route.new_id(),
-            ending: Ending::Aborted,
+            error: OnceLock::new(),
+            is_delivered: AtomicBool::new(false),
             client_id,
             route,
             arrived: Instant::now(),
             choices: Mutex::default(),
-            is_unread: AtomicBool::new(false),
             metrics,
         }
     }
 
-    /// A record for each choice, given the length of its prompt. This one closes with their last.
-    pub fn queued(self, at: Instant, prompts: &[usize]) -> Vec<ChoiceRecord> {
-        let request = Arc::new(self);
+    /// The client is answered with an error. Without this or a delivery, it has left.
+    pub fn end(&self, ending: Ending) {
+        _ = self.error.set(ending);
+    }
+
+    pub fn set_delivered(&self) {
+        self.is_delivered.store(true, Ordering::Relaxed);
+    }
+
+    /// A record for each choice, given the length of its prompt. Each keeps this one open.
+    pub fn queued(self: &Arc<Self>, at: Instant, prompts: &[usize]) -> Vec<ChoiceRecord> {
         let choice = |&prompt| {
             let progress = Progress {
                 ending: Ending::Aborted,
@@ -86,7 +94,7 @@ impl Record {
                 first_token_seen: None,
                 last_token: None,
             };
-            ChoiceRecord { progress, request: Arc::clone(&request) }
+            ChoiceRecord { progress, request: Arc::clone(self) }
         };
         prompts.iter().map(choice).collect()
     }
@@ -95,10 +103,13 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         let choices = &*self.choices.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let endings = choices.iter().map(|choice| choice.ending);
-        let endings = endings.chain(self.is_unread.get_mut().then_some(Ending::Aborted));
-        let worst = endings.max_by_key(|&one| (one == Ending::Failed, one == Ending::Aborted));
-        let ending = if panicking() { Ending::Failed } else { worst.unwrap_or(self.ending) };
+        let has_failed = panicking() || choices.iter().any(|one| one.ending == Ending::Failed);
+        let ending = match (self.error.get(), choices.first()) {
+            _ if has_failed => Ending::Failed,
+            (Some(&ending), _) => ending,
+            (None, Some(choice)) if *self.is_delivered.get_mut() => choice.ending,
+            (None, _) => Ending::Aborted,
+        };
         if !choices.is_empty() {
             self.metrics.perf.push(&self.id, ending, self.arrived, choices);
         }
@@ -111,23 +122,6 @@ impl Drop for Record {
             ms = self.arrived.elapsed().as_millis() as u64,
             "request ended"
         );
-    }
-}
-
-/// Keeps a request's record open until the end of a choice is handed to the connection.
-pub struct Undelivered(Option<Arc<Record>>);
-
-impl Undelivered {
-    pub fn deliver(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for Undelivered {
-    fn drop(&mut self) {
-        if let Some(request) = &self.0 {
-            request.is_unread.store(true, Ordering::Relaxed);
-        }
     }
 }
 
@@ -145,10 +139,6 @@ impl ChoiceRecord {
     /// Unless this is called, the client has left.
     pub fn end(&mut self, ending: Ending) {
         self.progress.ending = ending;
-    }
-
-    pub fn undelivered(&self) -> Undelivered {
-        Undelivered(Some(Arc::clone(&self.request)))
     }
 
     pub fn admitted(&mut self, stamp: Stamp, cached_tokens: usize, evicted_blocks: usize) {
@@ -169,7 +159,8 @@ impl ChoiceRecord {
 
     /// The engine has drawn a token, which the client may not have asked for.
     pub fn token(&mut self, stamp: Stamp, is_wanted: bool) {
-        let (progress, metrics) = (&mut self.progress, &self.request.metrics.requests);
+        let progress = &mut self.progress;
+        let metrics = &self.request.metrics.requests;
         if progress.first_token.is_none() {
             metrics.count_prompt(progress.counts.prompt, self.request.arrived, stamp.at);
             progress.first_token = Some(stamp.clone());

@@ -58,7 +58,8 @@ mod tests {
 
     #[test]
     fn pauses_grow_with_one_try_in_each_until_one_succeeds() {
-        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        let start = Instant::now();
+        let mut backoff = Backoff::default();
         let at = |tenths: u64| start + Duration::from_millis(100 * tenths);
         let mut tries = Vec::new();
         for now in 0..500 {

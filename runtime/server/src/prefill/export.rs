@@ -6,7 +6,7 @@ use tokio::sync::mpsc::Sender;
 
 use super::Identity;
 use super::wire::{self, Checksum};
-use crate::engine::Ticket;
+use crate::engine::RequestHandle;
 
 /// All that a prefill pod knows of its model. It has no tokenizer.
 pub struct Exporter {
@@ -16,20 +16,20 @@ pub struct Exporter {
 }
 
 impl Exporter {
-    /// Returns the work of answering `request`, whose prompt has `ticket`. A reply that fails just
+    /// Returns the work of answering `request`, whose prompt has `handle`. A reply that fails just
     /// ends, without its checksum.
     pub fn export(
         &self,
         request: &[u8],
         first_block: usize,
-        ticket: Ticket,
+        handle: RequestHandle,
         reply: Sender<Vec<u8>>,
     ) -> impl Future<Output = Result<()>> + use<> {
         let identity = self.identity.clone();
         let checksum = Checksum::of_request(request);
         async move {
             let checksum = tokio::select! {
-                checksum = send_blocks(&identity, first_block, ticket, checksum, &reply) => checksum?,
+                checksum = send_blocks(&identity, first_block, handle, checksum, &reply) => checksum?,
                 () = reply.closed() => bail!(DISCONNECTED),
             };
             reply.send(checksum.bytes().to_vec()).await.ok().context(DISCONNECTED)
@@ -43,15 +43,15 @@ const DISCONNECTED: &str = "the decode worker has left";
 async fn send_blocks(
     identity: &Identity,
     mut unwanted: usize,
-    mut ticket: Ticket,
+    mut handle: RequestHandle,
     mut checksum: Checksum,
     reply: &Sender<Vec<u8>>,
 ) -> Result<Checksum> {
     let pinned_blocks =
-        ticket.take_pinned_blocks().context("the prompt's blocks are not pinned")?;
+        handle.take_pinned_blocks().context("the prompt's blocks are not pinned")?;
     reply.send(wire::header(identity)).await.ok().context(DISCONNECTED)?;
     loop {
-        match ticket.next().await.context("the engine has stopped")?.1 {
+        match handle.next().await.context("the engine has stopped")?.1 {
             Event::KvReady(blocks) => {
                 let skipped = wire::num_skipped(&blocks).max(unwanted.min(blocks.len()));
                 unwanted = unwanted.saturating_sub(blocks.len());

@@ -3,12 +3,11 @@
 use std::iter::zip;
 use std::sync::Arc;
 
-use inferrum_engine::{LogitsProcessors, Penalties, Request, Sampling};
+use inferrum_engine::{LogitsProcessors, Mask, Penalties, Request, Sampling};
+use inferrum_text::ReplyParser;
 
-use super::grammar::CompiledGrammar;
 use super::prompt::Prompt;
 use super::tokenize::Tokenized;
-use crate::generation::Reader;
 use crate::model::TextProcessor;
 
 pub struct Built {
@@ -16,6 +15,14 @@ pub struct Built {
     pub choices: Vec<Request>,
     pub reader: Reader,
     pub response: ResponseOptions,
+}
+
+/// What makes a reply of one choice's tokens.
+#[derive(Clone)]
+pub struct Reader {
+    pub parser: ReplyParser,
+    /// False for `max_tokens: 0`. The engine then still draws one token, which is dropped.
+    pub wants_tokens: bool,
 }
 
 /// What a reply has in it besides the generated text, in any protocol.
@@ -31,10 +38,10 @@ pub struct ResponseOptions {
     pub prompts: Vec<Prompt>,
 }
 
-/// Makes one request of the engine for each choice.
+/// Makes one request of the engine for each choice. The choices of a prompt share it.
 pub fn build(
     request: Tokenized,
-    grammar: Option<CompiledGrammar>,
+    first_mask: Option<&Mask>,
     processor: &TextProcessor,
 ) -> Built {
     let Tokenized { prompts, n, sampling, max_tokens, stream, echo, return_token_ids, .. } =
@@ -48,11 +55,14 @@ pub fn build(
     }
     // A token beyond the vocabulary is never drawn, and `min_tokens` would have the device mask it.
     stop_tokens.retain(|&token| (token as usize) < processor.vocab_size());
+    let stop_tokens: Arc<[_]> = stop_tokens.into();
     let penalties = Penalties {
         repetition: sampling.repetition_penalty.unwrap_or(defaults.repetition_penalty),
         presence: sampling.presence_penalty,
         frequency: sampling.frequency_penalty,
     };
+    let logits_processors =
+        LogitsProcessors::new(penalties, &sampling.logit_bias, sampling.min_tokens);
 
     let mut choices = Vec::new();
     for (Prompt { tokens, .. }, &max_tokens) in zip(&prompts, &max_tokens) {
@@ -64,15 +74,14 @@ pub fn build(
             seed: sampling.seed.unwrap_or_else(rand::random),
             logprobs: sampling.logprobs,
         };
-        let logits_processors =
-            LogitsProcessors::new(penalties, &sampling.logit_bias, sampling.min_tokens, tokens);
+        let prompt: Arc<[_]> = tokens[..].into();
         choices.extend((0..n).map(|choice| Request {
-            prompt: tokens.clone(),
+            prompt: Arc::clone(&prompt),
             max_tokens: max_tokens.max(1),
-            stop_tokens: stop_tokens.clone(),
+            stop_tokens: Arc::clone(&stop_tokens),
             sampling: of_prompt.of_choice(choice),
             logits_processors: logits_processors.clone(),
-            mask: grammar.as_ref().map(|compiled| compiled.first_mask.clone()),
+            mask: first_mask.cloned(),
             scores_prompt: echo && logprobs,
             kv_transfer: None,
         }));
@@ -81,7 +90,6 @@ pub fn build(
         parser: request.parser
             .with_stop_strings(sampling.stop_strings)
             .with_min_tokens(sampling.min_tokens),
-        grammar: grammar.map(|compiled| Arc::new(compiled.grammar)),
         wants_tokens: max_tokens[0] > 0,
     };
     let response = ResponseOptions {

@@ -15,7 +15,7 @@ mod max_tokens;
 mod prompt;
 mod tokenize;
 
-pub use self::build::{Built, ResponseOptions, build};
+pub use self::build::{Built, Reader, ResponseOptions, build};
 pub use self::generate::{GenerateRequest, Input, MaxTokens, Params, PromptInput, SamplingParams};
 pub use self::grammar::{CompiledGrammar, PendingGrammar};
 pub use self::prompt::{Prompt, check_ids, require_tokenizer};

@@ -12,6 +12,10 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.tokens[..]) + self.text.as_ref().map_or(0, String::len)
+    }
+
     /// A prompt must leave room in the context for at least one more token.
     pub(super) fn check(&self, param: &str, processor: &TextProcessor) -> Result<(), ApiError> {
         let count = self.tokens.len();

@@ -5,7 +5,13 @@ use std::net::{TcpListener, TcpStream};
 
 use serde_json::json;
 
-use crate::support::{CHAT, COMPLETIONS, Server, Wire, eventually, inferrum, testdata, with};
+use crate::support::{
+    CHAT, COMPLETIONS, Server, Wire, eventually, inferrum, long_reply, long_token_model, testdata,
+    with,
+};
+
+const POST: &str = "POST /v1/completions";
+const SHORT: &str = r#"{"prompt": "Hi", "max_tokens": 1}"#;
 
 #[test]
 fn a_client_that_idles_or_is_slow_to_send_is_cut_off_and_one_that_waits_for_the_model_is_not() {
@@ -49,7 +55,7 @@ fn a_client_that_stops_reading_stalls_nobody_and_is_cut_off() {
 #[test]
 fn a_reply_that_is_generated_whole_and_never_read_is_no_success() {
     let server = Server::tiny(&[]);
-    // Far more than the sockets hold, and less than the server's backlog.
+    // Far more than the sockets hold, and less than --max-unread-bytes.
     let request =
         json!({"stream": true, "n": 16, "max_tokens": 350, "logprobs": true, "top_logprobs": 20});
     let unread = server.send_and_hold(CHAT, &with(&Server::endless(), request));
@@ -63,21 +69,61 @@ fn a_reply_that_is_generated_whole_and_never_read_is_no_success() {
 }
 
 #[test]
-fn unread_replies_share_a_bounded_backlog_and_a_reader_needs_none_of_it() {
+fn a_client_that_leaves_after_sending_more_than_its_body_cancels_its_request() {
     let server = Server::tiny(&[]);
-    let request =
-        json!({"stream": true, "n": 16, "max_tokens": 3000, "logprobs": true, "top_logprobs": 20});
-    let mut unread = server.send_and_hold(CHAT, &with(&Server::endless(), request));
-    let aborted = || server.metric("inferrum_requests_total", &["chat", "aborted"]);
-    eventually("it is ended", || aborted() == 1.0);
-    assert!(server.metric("vllm:generation_tokens_total", &[]) < 16_000.0);
+    for (index, surplus) in ["\r\n", "GET /health HTTP/1.1\r\n\r\n"].into_iter().enumerate() {
+        let mut connection = server.send_and_hold(COMPLETIONS, &Server::endless());
+        connection.write_all(surplus.as_bytes()).unwrap();
+        server.wait_for_requests(1, 0);
+        drop(connection);
+        eventually("it is counted", || {
+            server.counted("aborted") + server.counted("success") > index
+        });
+        assert_eq!(server.counted("success"), 0, "{surplus:?}");
+    }
+}
 
-    let reply = server.reply(
-        COMPLETIONS,
-        &json!({"prompt": "Hi", "max_tokens": 12, "ignore_eos": true, "logprobs": 20}),
-    );
-    assert_eq!(reply["usage"]["completion_tokens"], 12);
-    assert!(unread.answer().body.contains("was not read as fast as it was generated"));
+#[test]
+fn requests_whose_clients_leave_at_once_are_all_counted() {
+    let server = Server::tiny(&[]);
+    // While the server is stopped, each request and its client's close arrive together.
+    server.signal("STOP");
+    (0..250).for_each(|_| drop(server.send_and_hold(COMPLETIONS, &Server::endless())));
+    server.signal("CONT");
+    (0..250).for_each(|_| drop(server.send_and_hold(CHAT, &Server::endless())));
+    eventually("all are counted", || server.counted("aborted") == 500);
+    server.wait_for_requests(0, 0);
+    assert_eq!(["success", "rejected", "error"].map(|outcome| server.counted(outcome)), [0; 3]);
+}
+
+#[test]
+fn unread_replies_keep_out_no_probe_and_give_up_their_connections() {
+    let server = Server::start(long_token_model().path(), &["--max-connections=2"]);
+    let _unread = [true, false].map(|stream| {
+        let request = with(&long_reply(8), json!({"stream": stream}));
+        let mut connection = server.send_and_hold(COMPLETIONS, &request);
+        connection.read_through("~");
+        connection
+    });
+    assert_eq!(server.connect().exchange("GET /livez", "", "").status, 200);
+    eventually("a request gets in", || server.connect().exchange(POST, "", SHORT).status == 200);
+    eventually("an unread reply is cut off", || server.counted("aborted") >= 1);
+    assert_eq!(server.counted("success"), 1);
+}
+
+#[test]
+fn with_every_connection_busy_probes_and_scrapes_get_in_and_other_requests_get_a_503() {
+    let server = Server::tiny(&["--max-connections=1"]);
+    let mut busy = server.stream(COMPLETIONS, &Server::endless());
+    busy.next().unwrap();
+    let mut probes = ["/livez", "/health", "/metrics"].map(|path| (path, server.connect()));
+    for (path, probe) in &mut probes {
+        assert_eq!(probe.exchange(&format!("GET {path}"), "", "").status, 200);
+        assert!(probe.is_closed(), "{path}");
+    }
+    let refusal = server.connect().exchange(POST, "", SHORT);
+    assert!(refusal.status == 503 && refusal.body.contains("--max-connections"), "{refusal:?}");
+    assert_eq!(["rejected", "aborted"].map(|outcome| server.counted(outcome)), [1, 0]);
 }
 
 #[test]
@@ -106,26 +152,27 @@ fn upload(connection: &mut TcpStream, length: usize) {
 }
 
 #[test]
-fn bodies_past_the_queued_bytes_get_a_429_and_a_declared_length_reserves_nothing() {
+fn past_the_queued_bytes_the_largest_body_gets_a_429_and_a_declared_length_reserves_nothing() {
     let server = Server::tiny(&["--max-queued-bytes=16Mi"]);
-    let large = json!({"prompt": "Hi", "max_tokens": 1, "user": "x".repeat(9 << 20)}).to_string();
+    let body = |bytes| json!({"prompt": "Hi", "max_tokens": 1, "user": "x".repeat(bytes)});
     let mut slow = server.connect();
     slow.announce(COMPLETIONS, "", 16 << 20);
-    assert_eq!(server.post(COMPLETIONS, &large).0, 200);
+    assert_eq!(server.post(COMPLETIONS, &body(9 << 20)).0, 200);
 
-    upload(&mut slow, 15 << 20);
-    let (status, refusal) = server.post(COMPLETIONS, &large);
+    upload(&mut slow, 7 << 20);
+    let (status, refusal) = server.post(COMPLETIONS, &body(10 << 20));
     assert!(status == 429 && refusal.to_string().contains("--max-queued-bytes"), "{refusal}");
-    // With the last of the room taken too, a small request still gets in.
-    upload(&mut slow, (1 << 20) - 1);
+
+    // With all of the room taken, a small body needs none, and a medium one takes it.
+    upload(&mut slow, (9 << 20) - 1);
     let mut last = server.connect();
     last.announce(COMPLETIONS, "", 1 << 20);
-    upload(&mut last, (128 << 10) + 1);
-    let medium = json!({"prompt": "Hi", "max_tokens": 1, "user": "x".repeat(64 << 10)});
-    eventually("it is full", || server.post(COMPLETIONS, &medium).0 == 429);
-    assert_eq!(server.post(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 1})).0, 200);
-    drop(slow);
-    eventually("there is room again", || server.post(COMPLETIONS, &large).0 == 200);
+    upload(&mut last, 128 << 10);
+    assert_eq!(server.post(COMPLETIONS, &body(60 << 10)).0, 200);
+    assert_eq!(server.counted("rejected"), 1);
+    assert_eq!(server.post(COMPLETIONS, &body(100 << 10)).0, 200);
+    let refusal = slow.answer();
+    assert!(refusal.status == 429 && refusal.body.contains("--max-queued-bytes"), "{refusal:?}");
 }
 
 #[test]

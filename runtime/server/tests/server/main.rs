@@ -20,6 +20,7 @@ macro_rules! on_both_back_ends {
 
 mod accuracy;
 mod api;
+mod budgets;
 mod catalogue;
 mod choices;
 mod connections;
@@ -33,6 +34,7 @@ mod key;
 mod lifecycle;
 mod loading;
 mod metrics;
+mod misbehaving;
 mod prefill;
 mod ranks;
 mod refusals;

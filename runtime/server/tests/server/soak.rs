@@ -24,7 +24,7 @@ const MAX_GROWTH_BYTES: f64 = 4e6;
 /// glibc's per-thread caches and arenas fill over thousands of requests, which could hide a leak.
 const NO_THREAD_CACHES: &str = "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1";
 
-fn valid_request(path: &str, random: &mut StdRng) -> Value {
+pub fn valid_request(path: &str, random: &mut StdRng) -> Value {
     let text = "abc".repeat(random.random_range(0..15)) + &random.random::<u32>().to_string();
     let schema = json!({"type": "array", "items": {"type": "boolean"}});
     let features = [

@@ -43,10 +43,10 @@ pub fn compile(
     shape: &Shape,
     tokenizer: &Tokenizer,
     factory: &ParserFactory,
-    is_cancelled: &dyn Fn() -> bool,
+    may_hold: &dyn Fn(usize) -> bool,
 ) -> Result<Compiled, RequestError> {
     let refuse_all = |error| refusal(shape.cause, error);
-    let fuel = Fuel::new(shape.fuel, is_cancelled);
+    let fuel = Fuel::new(shape.fuel, may_hold);
     let mut json = JsonGrammar::new(&fuel).map_err(refuse_all)?;
 
     let mut add = |schema: &Schema, restriction| {
@@ -121,9 +121,9 @@ fn start_parser(
     let mut shared_bytes = cfg.symbol_count() * BYTES_PER_SYMBOL + regexes.memory_bytes();
     let grammar = cfg.finish(start, regexes.into_builder())?;
     // llguidance's own two steps cannot be interrupted, so cancellation is checked before each.
-    fuel.spend(0)?;
+    fuel.reserve()?;
     let mut parser = guarded(|| factory.create_parser_from_init_default(grammar))?;
-    fuel.spend(0)?;
+    fuel.reserve()?;
     guarded(|| {
         parser.start_without_prompt();
         parser.compute_mask()

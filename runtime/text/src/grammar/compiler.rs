@@ -17,8 +17,6 @@ use crate::reply::ReplyParser;
 use crate::request::RequestError;
 
 const CACHE_BYTES: usize = 64 << 20;
-/// At most about this much is allocated for a unit of fuel.
-const BYTES_PER_FUEL: usize = 24;
 
 pub struct Compiler {
     tokenizer: Arc<Tokenizer>,
@@ -45,8 +43,6 @@ pub enum GrammarCost {
         /// The most work that it may do before it is refused, in steps of about one table look-up.
         /// It grows with the size of the schemas, from 400,000 to about 18 million.
         max_steps: usize,
-        /// About the most memory that it may hold meanwhile.
-        max_bytes: usize,
     },
 }
 
@@ -71,12 +67,12 @@ impl Compiler {
     fn compile(
         &self,
         shape: &Arc<Shape>,
-        is_cancelled: impl Fn() -> bool + Send,
+        may_hold: impl Fn(usize) -> bool + Send,
     ) -> Result<Arc<Compiled>, RequestError> {
         let factory = self.factory.get_or_init(|| self.new_factory());
         let factory = factory.as_ref().map_err(|error| refusal(shape.cause, error))?;
         let compiled =
-            on_large_stack(move || compile(shape, &self.tokenizer, factory, &is_cancelled));
+            on_large_stack(move || compile(shape, &self.tokenizer, factory, &may_hold));
         let compiled = Arc::new(compiled.map_err(|error| refusal(shape.cause, error))??);
         let lexer_bytes = compiled.parser.parser.lexer_stats().num_bytes;
         let bytes = shape.schema_bytes() + compiled.shared_bytes + lexer_bytes;
@@ -115,18 +111,23 @@ impl GrammarPlan {
         let max_steps = self.shape.fuel;
         match self.cached {
             Some(_) => GrammarCost::Cached,
-            None => GrammarCost::Compile { max_steps, max_bytes: max_steps * BYTES_PER_FUEL },
+            None => GrammarCost::Compile { max_steps },
         }
     }
 
-    /// This can take a while, and fails soon after `is_cancelled` first returns true. That is
-    /// called very often, so it should be no more than the load of an atomic.
-    pub fn compile(self, is_cancelled: impl Fn() -> bool + Send) -> Result<Grammar, RequestError> {
+    /// What the plan holds until it is compiled.
+    pub fn schema_bytes(&self) -> usize {
+        self.shape.schema_bytes()
+    }
+
+    /// This can take a while. As it goes, it asks `may_hold` for about the memory that it needs in
+    /// all, and it fails at the first refusal.
+    pub fn compile(self, may_hold: impl Fn(usize) -> bool + Send) -> Result<Grammar, RequestError> {
         let Self { compiler, shape, reply_parser, cached } = self;
         // Another request may have compiled the same shape while this one waited for its turn.
         let compiled = match cached.or_else(|| compiler.cache().get(&shape)) {
             Some(compiled) => compiled,
-            None => compiler.compile(&shape, is_cancelled)?,
+            None => compiler.compile(&shape, may_hold)?,
         };
         Ok(Grammar::new(shape, compiled, Arc::clone(&compiler.tokenizer), reply_parser))
     }

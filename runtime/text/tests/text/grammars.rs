@@ -1,6 +1,6 @@
 //! What a grammar allows, and that the parser reads all of that as it was meant.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Mutex;
 
 use inferrum_text::{Grammar, GrammarCost, Part, ResponseFormat};
 use rand::prelude::*;
@@ -158,7 +158,7 @@ fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_ot
 fn a_completion_is_bare_json_with_bounded_white_space_and_then_only_stops() {
     let model = Model::of("harmony");
     let plan = model.chat.completion_grammar(Some(&ResponseFormat::any_object())).unwrap();
-    let mut grammar = plan.unwrap().compile(|| false).unwrap();
+    let mut grammar = plan.unwrap().compile(|_| true).unwrap();
     let write = |grammar: &mut Grammar, text: &str| {
         model.encode(text).into_iter().try_for_each(|token| grammar.accept(token))
     };
@@ -223,13 +223,20 @@ fn a_grammar_is_compiled_once_for_all_requests_of_the_same_shape() {
 }
 
 #[test]
-fn a_compile_ends_when_it_is_cancelled_and_leaves_nothing_in_the_cache() {
+fn a_compile_ends_when_its_memory_is_refused_and_leaves_nothing_in_the_cache() {
     let model = Model::of("hermes");
-    let plan = || model.prepare(&json_schema()).grammar.unwrap();
-    let checks = AtomicUsize::new(0);
-    let error = plan().compile(|| checks.fetch_add(1, Ordering::Relaxed) >= 20).err().unwrap();
+    let values: Vec<_> = (0..2000).map(|index| format!("value {index}")).collect();
+    let plan = || model.prepare(&with_schema(&json!({"enum": values}))).grammar.unwrap();
+    let asked = Mutex::new(Vec::new());
+    let may_hold = |bytes| {
+        let mut asked = asked.lock().unwrap();
+        asked.push(bytes);
+        asked.len() < 3
+    };
+    let error = plan().compile(may_hold).err().unwrap();
     assert!(error.problem.ends_with("cancelled"), "{error}");
-    assert_eq!(checks.into_inner(), 21);
+    let asked = asked.into_inner().unwrap();
+    assert!(asked.len() == 3 && asked.is_sorted_by(|a, b| a < b), "{asked:?}");
     assert_ne!(plan().cost(), GrammarCost::Cached);
 }
 

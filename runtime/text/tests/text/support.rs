@@ -82,7 +82,7 @@ impl Model {
 
     /// Also compiles the request's grammar, if it has one.
     pub fn try_compile(&self, request: &Value) -> Result<Option<Grammar>, RequestError> {
-        self.try_prepare(request)?.grammar.map(|plan| plan.compile(|| false)).transpose()
+        self.try_prepare(request)?.grammar.map(|plan| plan.compile(|_| true)).transpose()
     }
 
     #[track_caller]

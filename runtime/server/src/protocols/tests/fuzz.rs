@@ -84,7 +84,7 @@ fn check(bytes: &[u8]) -> [bool; 4] {
             assert!(request.prompt.iter().all(|&token| token < 272));
             scheduler.add(0, request).unwrap();
             assert!(scheduler.schedule(&mut step));
-            assert!(step.token_entries.iter().all(|one| one.token < 272 && one.bias <= 100.0));
+            assert!(step.biases.iter().all(|one| one.token < 272 && one.bias <= 100.0));
             assert!([0, mask_words(272)].contains(&step.masks.len()));
         }
         Ok(())

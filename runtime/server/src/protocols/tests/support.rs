@@ -1,13 +1,16 @@
+use std::sync::Arc;
+
 use inferrum_engine::Request;
 use inferrum_model::{Config, ModelPlan};
 use inferrum_testing::{testdata, with};
 use serde_json::{Value, json};
 
+use crate::budget::Budgets;
 use crate::error::ApiError;
 use crate::model::TextProcessor;
 use crate::protocols::tokenize::TokenizeRequest;
 use crate::protocols::{self, Body};
-use crate::request::{self, PendingGrammar};
+use crate::request::{self};
 use crate::route::Route;
 
 pub const MAX_LEN: usize = 4096;
@@ -33,8 +36,10 @@ pub fn body(bytes: &[u8], processor: &TextProcessor) -> Result<Body, ApiError> {
 pub fn choices(route: Route, bytes: &[u8], processor: &TextProcessor) -> Result<Vec<Request>, ApiError> {
     let request = protocols::of(route).parse(body(bytes, processor)?)?.request;
     let (tokenized, grammar) = request::tokenize(request, processor)?;
-    let grammar = grammar.map(PendingGrammar::compile).transpose()?;
-    Ok(request::build(tokenized, grammar, processor).choices)
+    let account = Arc::new(Budgets::new(|_| usize::MAX)).open(|| ());
+    let grammar = grammar.map(|pending| pending.compile(&account)).transpose()?;
+    let first_mask = grammar.as_ref().map(|compiled| &compiled.first_mask);
+    Ok(request::build(tokenized, first_mask, processor).choices)
 }
 
 /// A body that both routes take, with `changes`.

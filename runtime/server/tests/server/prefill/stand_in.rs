@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::faults::falls_back;
 use super::*;
-use crate::support::{Wire, small_model, with};
+use crate::support::{Wire, eventually, small_model, with};
 
 /// A decode worker whose pool is `answer`. That gets each connection, its number, and the real pool's reply.
 fn decode_worker_with(
@@ -94,4 +94,15 @@ fn the_timeout_is_for_each_256_tokens_and_not_for_the_whole_or_for_a_byte() {
         choices(&decode, &with(&long(0), json!({"prompt": vec![1; tokens]})));
         assert_eq!(remote_prefills(&decode), counts);
     }
+}
+
+#[test]
+fn a_newline_in_the_pools_error_cannot_forge_a_line_of_the_log() {
+    let model = small_model();
+    let [decode, _pool] = decode_worker_with(model.path(), &[], |decode, _, _| {
+        send(decode, "500 Oops", br#"{"error": {"message": "one\r\n ERROR two"}}"#);
+    });
+    choices(&decode, &long(0));
+    eventually("it is logged", || decode.log().contains("ERROR two"));
+    assert!(decode.log().contains(r"one\r\n ERROR two"), "{}", decode.log());
 }

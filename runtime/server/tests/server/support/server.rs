@@ -158,8 +158,28 @@ impl Server {
         });
     }
 
+    /// How many requests to generate have been counted with `outcome`, on all routes.
+    pub fn counted(&self, outcome: &str) -> usize {
+        let scrape = self.connect().exchange("GET /metrics", "", "").body;
+        let series = format!("inferrum_requests_total{{outcome=\"{outcome}\"");
+        let lines = scrape.lines().filter(|line| line.starts_with(&series));
+        lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<usize>().unwrap()).sum()
+    }
+
+    /// The most memory that the process has had resident.
+    pub fn peak_bytes(&self) -> usize {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let kibibytes = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        kibibytes.parse::<usize>().unwrap() << 10
+    }
+
     pub fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.process.id());
+        self.signal("TERM");
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(100);
+const READ_TIMEOUT: Duration = Duration::from_secs(100);
 
 #[derive(Debug)]
 pub struct Answer {
@@ -22,7 +22,16 @@ pub trait Wire {
 
     fn read_through(&mut self, end: &str) -> String;
 
-    fn answer(&mut self) -> Answer;
+    /// Reads the status and the headers, and none of the body.
+    fn answer_head(&mut self) -> Answer;
+
+    /// Reads the body that follows `head`.
+    fn answer_body(&mut self, head: Answer) -> Answer;
+
+    fn answer(&mut self) -> Answer {
+        let head = self.answer_head();
+        self.answer_body(head)
+    }
 
     fn exchange(&mut self, line: &str, headers: &str, body: &str) -> Answer {
         self.send(line, headers, body);
@@ -53,7 +62,7 @@ impl Wire for TcpStream {
     }
 
     fn read_through(&mut self, end: &str) -> String {
-        self.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.set_read_timeout(Some(READ_TIMEOUT)).unwrap();
         let mut bytes = Vec::new();
         while !bytes.ends_with(end.as_bytes()) {
             bytes.extend(read_exactly(self, 1));
@@ -61,8 +70,12 @@ impl Wire for TcpStream {
         String::from_utf8(bytes).unwrap()
     }
 
-    fn answer(&mut self) -> Answer {
+    fn answer_head(&mut self) -> Answer {
         let head = self.read_through("\r\n\r\n");
+        Answer { status: head[9..12].parse().unwrap(), head, body: String::new() }
+    }
+
+    fn answer_body(&mut self, Answer { status, head, .. }: Answer) -> Answer {
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
         let mut body = read_exactly(self, length.map_or(0, |length| length.parse().unwrap()));
         while head.contains("transfer-encoding: chunked") {
@@ -72,15 +85,11 @@ impl Wire for TcpStream {
                 break;
             }
         }
-        Answer {
-            status: head[9..12].parse().unwrap(),
-            body: String::from_utf8(body).unwrap(),
-            head,
-        }
+        Answer { status, head, body: String::from_utf8(body).unwrap() }
     }
 
     fn is_closed(&mut self) -> bool {
-        self.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.set_read_timeout(Some(READ_TIMEOUT)).unwrap();
         let end = self.read_to_end(&mut Vec::new());
         end.err().is_none_or(|error| error.kind() == ErrorKind::ConnectionReset)
     }

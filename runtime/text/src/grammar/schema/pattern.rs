@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_pattern_matches_what_it_matches_in_javascript() {
-        let fuel = Fuel::new(usize::MAX, &|| false);
+        let fuel = Fuel::new(usize::MAX, &|_| true);
         let mut regexes = Regexes::new(&fuel).unwrap();
         for (source, matching, others) in [
             ("b+", &["b", "abba"][..], &["", "a"][..]),

@@ -1,0 +1,272 @@
+//! Runs the work of requests that needs a core, off the threads that serve connections.
+//!
+//! Each kind of work has a queue for light jobs and one for heavy jobs, so no job waits for one of
+//! another kind or weight. Queues are first come, first served, and one request has only a few jobs
+//! in them at a time, so requests take turns however many choices they have.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cpu_time::ThreadTime;
+use tokio::sync::{Semaphore, oneshot};
+
+/// A job that reads or writes more than this is heavy.
+const MAX_LIGHT_BYTES: usize = 64 << 10;
+/// This is what about 16 KiB of schemas may take.
+const MAX_LIGHT_COMPILE_STEPS: usize = 1 << 20;
+/// A request's masks are heavy once they have taken more CPU time than this on average.
+const MAX_LIGHT_MASK_TIME: Duration = Duration::from_millis(5);
+const MIN_LIGHT_WORKERS: usize = 16;
+/// Added to the nice value of heavy jobs. Beside a busy thread of the engine, such a job gets about
+/// a tenth of the core.
+const HEAVY_NICENESS: i32 = 10;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Work {
+    /// Parsing a body of this size, and rendering and tokenizing its prompts.
+    Tokenize { bytes: usize },
+    /// Compiling a grammar that may take this many steps.
+    Compile { max_steps: usize },
+    /// Making the engine's requests, or the JSON of a reply, of about this size.
+    Build { bytes: usize },
+    /// Advancing a grammar by one token, and computing the next mask.
+    Mask,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Weight {
+    Light,
+    Heavy,
+}
+
+pub struct Workers {
+    cores: usize,
+    tokenize: Queues,
+    compile: Queues,
+    build: Queues,
+    mask: Queues,
+}
+
+struct Queues {
+    light: Arc<Semaphore>,
+    heavy: Arc<Semaphore>,
+}
+
+impl Workers {
+    pub fn new(cores: usize) -> Self {
+        let queues = || Queues {
+            light: Arc::new(Semaphore::new(cores.max(MIN_LIGHT_WORKERS))),
+            heavy: Arc::new(Semaphore::new(cores)),
+        };
+        Self { cores, tokenize: queues(), compile: queues(), build: queues(), mask: queues() }
+    }
+
+    /// For one request. It may use half of the cores at once, so it cannot fill a queue alone.
+    pub fn share(self: &Arc<Self>) -> Share {
+        Share {
+            workers: Arc::clone(self),
+            turns: Arc::new(Semaphore::new(self.cores.div_ceil(2))),
+            masks: Arc::default(),
+        }
+    }
+
+    fn queue(&self, work: Work, weight: Weight) -> &Arc<Semaphore> {
+        let queues = match work {
+            Work::Tokenize { .. } => &self.tokenize,
+            Work::Compile { .. } => &self.compile,
+            Work::Build { .. } => &self.build,
+            Work::Mask => &self.mask,
+        };
+        match weight {
+            Weight::Light => &queues.light,
+            Weight::Heavy => &queues.heavy,
+        }
+    }
+}
+
+/// One request's share of the workers.
+#[derive(Clone)]
+pub struct Share {
+    workers: Arc<Workers>,
+    turns: Arc<Semaphore>,
+    masks: Arc<Mutex<MaskTimes>>,
+}
+
+#[derive(Default)]
+struct MaskTimes {
+    count: u32,
+    total: Duration,
+}
+
+impl Share {
+    /// Dropping the future gives up the place in the queue. A job that has begun runs to its end.
+    /// It is an error if the job panics, or if there is no thread for it.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: Work,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let turn = Arc::clone(&self.turns).acquire_owned().await?;
+        let weight = self.weight(work);
+        let worker = Arc::clone(self.workers.queue(work, weight)).acquire_owned().await?;
+        let masks = matches!(work, Work::Mask).then(|| Arc::clone(&self.masks));
+        let (sender, output) = oneshot::channel();
+        spawn(work, weight, move || {
+            let output = match masks {
+                Some(masks) => time_mask(&masks, job),
+                None => job(),
+            };
+            drop((worker, turn));
+            _ = sender.send(output);
+        })?;
+        output.await.ok().context("the request could not be processed")
+    }
+
+    fn weight(&self, work: Work) -> Weight {
+        let is_heavy = match work {
+            Work::Tokenize { bytes } | Work::Build { bytes } => bytes > MAX_LIGHT_BYTES,
+            Work::Compile { max_steps } => max_steps > MAX_LIGHT_COMPILE_STEPS,
+            Work::Mask => {
+                let masks = lock(&self.masks);
+                masks.total > MAX_LIGHT_MASK_TIME * masks.count
+            }
+        };
+        if is_heavy { Weight::Heavy } else { Weight::Light }
+    }
+}
+
+fn spawn(work: Work, weight: Weight, job: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let thread = |name: &str| thread::Builder::new().name(name.to_owned());
+    match (weight, work) {
+        // On Linux each thread has a nice value of its own. It cannot be lowered again, so the
+        // thread cannot be one of a pool.
+        (Weight::Heavy, _) => drop(thread("heavy-work").spawn(|| {
+            _ = rustix::process::nice(HEAVY_NICENESS);
+            job();
+        })?),
+        // The tokenizer keeps up to 80 MB of words for as long as a thread lives.
+        (Weight::Light, Work::Tokenize { .. }) => drop(thread("tokenize").spawn(job)?),
+        (Weight::Light, _) => drop(tokio::task::spawn_blocking(job)),
+    }
+    Ok(())
+}
+
+/// It reads the thread's CPU time, so a cheap mask on a busy machine does not look heavy.
+fn time_mask<T>(masks: &Mutex<MaskTimes>, job: impl FnOnce() -> T) -> T {
+    let started = ThreadTime::now();
+    let output = job();
+    let took = started.elapsed();
+    let mut masks = lock(masks);
+    masks.count += 1;
+    masks.total += took;
+    output
+}
+
+fn lock(masks: &Mutex<MaskTimes>) -> MutexGuard<'_, MaskTimes> {
+    masks.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::RwLock;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use tokio::task::{JoinHandle, yield_now};
+
+    use super::*;
+
+    const CORES: usize = 4;
+    const LARGE: usize = MAX_LIGHT_BYTES + 1;
+
+    /// Jobs that run until the test lets them end.
+    #[derive(Clone, Default)]
+    struct Jobs {
+        gate: Arc<RwLock<()>>,
+        started: Arc<AtomicUsize>,
+    }
+
+    impl Jobs {
+        fn submit(&self, share: Share, work: Work) -> JoinHandle<Result<()>> {
+            let jobs = self.clone();
+            let job = move || {
+                jobs.started.fetch_add(1, SeqCst);
+                drop(jobs.gate.read());
+            };
+            tokio::spawn(async move { share.run(work, job).await })
+        }
+
+        async fn wait_until_started(&self, count: usize) {
+            let started = async {
+                while self.started.load(SeqCst) < count {
+                    yield_now().await;
+                }
+            };
+            soon(started).await;
+        }
+    }
+
+    async fn soon<T>(work: impl Future<Output = T>) -> T {
+        tokio::time::timeout(Duration::from_secs(60), work).await.expect("it waits for other jobs")
+    }
+
+    #[tokio::test]
+    #[expect(clippy::await_holding_lock, reason = "the lock keeps the jobs running")]
+    async fn large_bodies_run_one_on_each_core_and_hold_up_no_other_work() {
+        let workers = Arc::new(Workers::new(CORES));
+        let jobs = Jobs::default();
+        let gate = jobs.gate.write().unwrap();
+        let submit = |_| jobs.submit(workers.share(), Work::Tokenize { bytes: LARGE });
+        let mut large: Vec<_> = (0..3 * CORES).map(submit).collect();
+        jobs.wait_until_started(CORES).await;
+        for work in [Work::Tokenize { bytes: 1 }, Work::Build { bytes: LARGE }, Work::Mask] {
+            soon(workers.share().run(work, || ())).await.unwrap();
+        }
+        assert_eq!(jobs.started.load(SeqCst), CORES);
+
+        // The clients of some that wait leave.
+        for left in large.split_off(2 * CORES) {
+            left.abort();
+            assert!(left.await.is_err());
+        }
+        drop(gate);
+        for job in large {
+            job.await.unwrap().unwrap();
+        }
+        assert_eq!(jobs.started.load(SeqCst), 2 * CORES);
+    }
+
+    #[tokio::test]
+    #[expect(clippy::await_holding_lock, reason = "the lock keeps the jobs running")]
+    async fn the_masks_of_one_request_with_many_choices_hold_up_no_other_request() {
+        let workers = Arc::new(Workers::new(CORES));
+        let jobs = Jobs::default();
+        let _gate = jobs.gate.write().unwrap();
+        let many = workers.share();
+        (0..48).for_each(|_| drop(jobs.submit(many.clone(), Work::Mask)));
+        jobs.wait_until_started(CORES / 2).await;
+        soon(workers.share().run(Work::Mask, || ())).await.unwrap();
+        assert_eq!(jobs.started.load(SeqCst), CORES / 2);
+    }
+
+    #[tokio::test]
+    async fn masks_that_use_much_cpu_time_lose_priority_and_those_that_only_wait_do_not() {
+        let workers = Arc::new(Workers::new(CORES));
+        let niceness = || rustix::process::getpriority_process(None).unwrap();
+        let waiting = workers.share();
+        waiting.run(Work::Mask, || thread::sleep(4 * MAX_LIGHT_MASK_TIME)).await.unwrap();
+        assert_eq!(waiting.weight(Work::Mask), Weight::Light);
+
+        let busy = workers.share();
+        let spin = || {
+            let started = ThreadTime::now();
+            while started.elapsed() < 2 * MAX_LIGHT_MASK_TIME {}
+        };
+        busy.run(Work::Mask, spin).await.unwrap();
+        assert_eq!(busy.weight(Work::Mask), Weight::Heavy);
+        let lowered = (niceness() + HEAVY_NICENESS).min(19);
+        assert_eq!(busy.run(Work::Mask, niceness).await.unwrap(), lowered);
+    }
+}
