@@ -15,6 +15,7 @@ use crate::moe::{FusedMoe, LoadedMoe};
 use crate::operations::{Cpu, LoadedAttention, LoadedNorm};
 use crate::pool::{Disjoint, Pool};
 use crate::simd::Isa;
+use crate::token_counts::TokenCounts;
 use crate::{logits_processors, rope, rowwise, sampler};
 
 pub(crate) struct CpuKernels {
@@ -28,6 +29,9 @@ pub(crate) struct CpuKernels {
     fused_moe: FusedMoe,
     /// The token last sampled for each slot.
     last_samples: Vec<TokenId>,
+    /// For each slot, the counts of the last sequence in it that had penalties.
+    token_counts: Vec<TokenCounts>,
+    vocab_size: usize,
     communicator: Communicator,
 }
 
@@ -49,6 +53,8 @@ impl CpuKernels {
             attention_work: WorkLists::new(&plan.attention_specs()),
             fused_moe: FusedMoe::new(&plan.moe_specs(), communicator.rank, tokens_of_all_ranks)?,
             last_samples: vec![0; limits.max_num_seqs],
+            token_counts: vec![TokenCounts::default(); limits.max_num_seqs],
+            vocab_size: plan.vocab_size,
             communicator,
         })
     }
@@ -81,6 +87,32 @@ impl CpuKernels {
         let width = buffer.width;
         let rows = self.used_mut(buffer);
         self.pool.for_each_row(rows, width, run);
+    }
+
+    /// Replaces the token counts of each slot for which the step has a history.
+    fn load_histories(&mut self) {
+        for row in &self.step.logit_rows {
+            if let Some(processors) = &row.processors
+                && let Some(history) = &processors.history
+            {
+                let (prompt, generated) = self.step.history(history);
+                self.token_counts[row.slot as usize] =
+                    TokenCounts::new(self.vocab_size, prompt, generated);
+            }
+        }
+    }
+
+    /// Makes each token that was drawn its slot's last sample, and counts it for the penalties.
+    fn keep_samples(&mut self) {
+        let results = self.step.logit_rows.iter().zip(&self.samples);
+        for (row, sample) in results.filter(|(row, _)| row.target.is_none()) {
+            // A failed sequence may have one more step in flight, which needs some valid input.
+            let token = sample.as_ref().map_or(0, |sample| sample.token);
+            self.last_samples[row.slot as usize] = token;
+            if row.processors.as_ref().is_some_and(|processors| processors.penalties.are_set()) {
+                self.token_counts[row.slot as usize].count_generated(token);
+            }
+        }
     }
 }
 
@@ -222,17 +254,15 @@ impl Kernels<Cpu> for CpuKernels {
     }
 
     fn sample(&mut self, logits: &Buffer) -> Result<()> {
-        let Self { samples, step, isa, pool, last_samples, .. } = self;
+        self.load_histories();
+        let Self { samples, step, isa, pool, token_counts, .. } = self;
         samples.resize(step.logit_rows.len(), None);
         pool.for_each_chunk(samples, 1, |index, sample| {
             let wanted = &step.logit_rows[index];
             let position = step.positions[wanted.row];
-            let last_sample = match step.inputs[wanted.row] {
-                Input::Token(_) => None,
-                Input::LastSample(slot) => Some(last_samples[slot as usize]),
-            };
+            let counts = &token_counts[wanted.slot as usize];
             let logits = logits.row(index);
-            let process = |with| logits_processors::process(logits, with, step, last_sample);
+            let process = |with| logits_processors::process(logits, with, step, counts);
             let processed = wanted.processors.as_ref().map(process);
             let sampling = &wanted.sampling;
             sample[0] = match wanted.target {
@@ -240,11 +270,7 @@ impl Kernels<Cpu> for CpuKernels {
                 None => sampler::sample(*isa, logits, processed.as_deref(), sampling, position),
             };
         });
-        let results = step.logit_rows.iter().zip(samples.iter());
-        for (wanted, sample) in results.filter(|(wanted, _)| wanted.target.is_none()) {
-            // A failed sequence may have one more step in flight, which needs some valid input.
-            last_samples[wanted.slot as usize] = sample.as_ref().map_or(0, |sample| sample.token);
-        }
+        self.keep_samples();
         Ok(())
     }
 }

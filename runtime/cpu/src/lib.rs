@@ -22,8 +22,10 @@ mod rope;
 mod rowwise;
 mod sampler;
 mod simd;
+mod token_counts;
 
 pub use device::{CpuDevice, Executor};
 pub use kv_cache::KvCache;
 pub use operations::check_supported;
 pub use simd::Isa;
+pub use token_counts::token_count_bytes;

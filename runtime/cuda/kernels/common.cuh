@@ -25,6 +25,24 @@ struct TokenRow {
 };
 static_assert(sizeof(TokenRow) == TOKEN_ROW_BYTES);
 
+// A row's logits processors. `mask`, `biases` and `history` are word offsets into the step's lists.
+struct RowProcessors {
+  // NONE if every token is allowed.
+  u32 mask;
+  u32 biases;
+  u32 num_biases;
+  // Without penalties, the row neither reads nor changes its slot's token counts.
+  u32 has_penalties;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  // Unless NONE, the sequence is new in its slot, and these tokens replace the slot's counts.
+  u32 history;
+  u32 history_len;
+  // How many of the history's tokens are the prompt. The rest were generated.
+  u32 prompt_len;
+};
+
 // A row to sample from. A padding row has row 0 and no slot.
 struct alignas(16) LogitRow {
   u32 row;
@@ -36,18 +54,10 @@ struct alignas(16) LogitRow {
   float draw;
   // NONE if no logprobs are wanted, not even the drawn token's.
   u32 top_logprobs;
-  float repetition_penalty;
-  float presence_penalty;
-  float frequency_penalty;
-  // Whether the row's input is its slot's last sample, which `token_entries` cannot count yet.
-  u32 follows_last_sample;
-  // Offsets into the step's lists, in words.
-  u32 token_entries;
-  u32 num_token_entries;
-  u32 mask;
-  u32 has_processors;
   // The token to report in place of a drawn one, or NONE. Such rows may share a slot.
   u32 target;
+  u32 has_processors;
+  RowProcessors processors;
 };
 static_assert(sizeof(LogitRow) == LOGIT_ROW_BYTES);
 

@@ -20,13 +20,16 @@ struct SampleMemory {
 };
 static_assert(sizeof(SampleMemory) <= SAMPLE_SHARED_BYTES);
 
-struct TokenEntry {
+struct LogitBias {
   u32 token;
   float bias;
-  u32 in_prompt;
-  u32 times_generated;
 };
-static_assert(sizeof(TokenEntry) == TOKEN_ENTRY_BYTES);
+static_assert(sizeof(LogitBias) == LOGIT_BIAS_BYTES);
+
+// For its penalties a slot has a count for each token of the vocabulary: how often the token was
+// generated, plus the bit IN_PROMPT if the prompt has it.
+constexpr u32 IN_PROMPT = 0x80000000;
+constexpr u32 TIMES_GENERATED = IN_PROMPT - 1;
 
 struct Sampled {
   // NONE if the logits were not finite.
@@ -181,38 +184,53 @@ DEVICE u32 draw_token(const LogitRow& row, const float* scores, float max_score)
   return drawn.index;
 }
 
-DEVICE float adjust(float score, const LogitRow& row, const TokenEntry& entry) {
-  score += entry.bias;
-  if (entry.in_prompt || entry.times_generated > 0) {
-    score = score > 0 ? score / row.repetition_penalty : score * row.repetition_penalty;
+// Replaces a slot's counts with those of the row's history.
+DEVICE void count_history(const RowProcessors& processors, const u32* lists, u32* counts) {
+  const u32* tokens = lists + processors.history;
+  for (u32 token = threadIdx.x; token < VOCAB; token += SAMPLE_THREADS) {
+    counts[token] = 0;
   }
-  if (entry.times_generated > 0) {
-    score -= row.presence_penalty + row.frequency_penalty * entry.times_generated;
+  __syncthreads();  // The counts are empty.
+  for_each<SAMPLE_THREADS>(tokens, threadIdx.x, processors.prompt_len,
+                           [&](u32, u32 token) { counts[token] = IN_PROMPT; });
+  __syncthreads();  // The prompt is marked.
+  for_each<SAMPLE_THREADS>(tokens, processors.prompt_len + threadIdx.x, processors.history_len,
+                           [&](u32, u32 token) { atomicAdd(counts + token, 1u); });
+  __syncthreads();
+}
+
+// For a token that has occurred.
+DEVICE float penalize(float score, const RowProcessors& processors, u32 times_generated) {
+  const float repetition = processors.repetition_penalty;
+  score = score > 0 ? score / repetition : score * repetition;
+  if (times_generated > 0) {
+    score -= processors.presence_penalty + processors.frequency_penalty * times_generated;
   }
   return score;
 }
 
-// Writes the logits with the row's mask, biases and penalties. `unlisted` is a token that has been
-// generated once more than the entries say, or NONE.
-DEVICE void process_logits(const LogitRow& row, const u32* lists, u32 unlisted, const float* logits,
-                           float* scores) {
+// Writes the logits with the row's mask, biases and penalties. `counts` are those of its slot.
+DEVICE void process_logits(const RowProcessors& processors, const u32* lists, const u32* counts,
+                           const float* logits, float* scores) {
+  const u32 mask = processors.mask;
   for_each_token(logits, [&](u32 token, float logit) {
-    const bool is_allowed = row.mask == NONE || (lists[row.mask + token / 32] >> token % 32 & 1);
+    const bool is_allowed = mask == NONE || (lists[mask + token / 32] >> token % 32 & 1);
     scores[token] = is_allowed ? logit : negative_infinity();
   });
-  __syncthreads();  // Any thread may adjust any token.
-  const TokenEntry* entries = reinterpret_cast<const TokenEntry*>(lists + row.token_entries);
-  bool has_entry = false;
-  for (u32 i = threadIdx.x; i < row.num_token_entries; i += SAMPLE_THREADS) {
-    TokenEntry entry = entries[i];
-    has_entry |= entry.token == unlisted;
-    entry.times_generated += entry.token == unlisted;
-    scores[entry.token] = adjust(scores[entry.token], row, entry);
+  __syncthreads();  // Any thread may bias any token.
+  const LogitBias* biases = reinterpret_cast<const LogitBias*>(lists + processors.biases);
+  for (u32 i = threadIdx.x; i < processors.num_biases; i += SAMPLE_THREADS) {
+    scores[biases[i].token] += biases[i].bias;
   }
-  if (!__syncthreads_or(has_entry) && unlisted != NONE && threadIdx.x == 0) {
-    scores[unlisted] = adjust(scores[unlisted], row, {unlisted, 0, 0, 1});
+  __syncthreads();  // The biases are added.
+  if (processors.has_penalties) {
+    for_each<SAMPLE_THREADS>(counts, threadIdx.x, VOCAB, [&](u32 token, u32 count) {
+      if (count != 0) {
+        scores[token] = penalize(scores[token], processors, count & TIMES_GENERATED);
+      }
+    });
+    __syncthreads();
   }
-  __syncthreads();
 }
 
 // They are those of the model's own distribution. `mine` is this thread's best token.
@@ -233,17 +251,23 @@ DEVICE void report_logprobs(const float* logits, float max_logit, Candidate mine
   }
 }
 
-// `processed` is room for as many rows as `all_logits` has.
+// `processed` is room for as many rows as `all_logits` has. `last_samples` and `token_counts` are by
+// slot, and last from step to step.
 extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
     sample(const LogitRow* __restrict__ rows, const u32* __restrict__ lists,
            const float* __restrict__ all_logits, float* processed, u32* last_samples,
-           Sampled* __restrict__ results) {
-  const LogitRow row = rows[blockIdx.x];
+           u32* token_counts, Sampled* __restrict__ results) {
+  // A copy would keep all its fields in registers, which then spill with a large vocabulary.
+  const LogitRow& row = rows[blockIdx.x];
   if (row.slot == NONE) {
     return;
   }
   const u64 start = static_cast<u64>(blockIdx.x) * VOCAB_STRIDE;
   const float* logits = all_logits + start;
+  u32* counts = token_counts + static_cast<u64>(row.slot) * VOCAB;
+  if (row.has_processors && row.processors.history != NONE) {
+    count_history(row.processors, lists, counts);
+  }
 
   Candidate mine = 0;
   // Zero times a finite number is zero; times any other, NaN.
@@ -259,8 +283,7 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
   const float* scores = logits;
   if (is_finite && row.has_processors) {
     scores = processed + start;
-    const u32 unlisted = row.follows_last_sample ? last_samples[row.slot] : NONE;
-    process_logits(row, lists, unlisted, logits, processed + start);
+    process_logits(row.processors, lists, counts, logits, processed + start);
     best = reduce_block<SAMPLE_THREADS>(own_best(scores), Max{});
     is_finite = candidate_score(best) * 0 == 0;
   }
@@ -269,7 +292,7 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
   if (is_finite && row.temperature > 0) {
     token = draw_token(row, scores, candidate_score(best));
   }
-  const u32 target = rows[blockIdx.x].target;
+  const u32 target = row.target;
   token = target == NONE ? token : target;
   if (is_finite && row.top_logprobs != NONE) {
     report_logprobs(logits, max_logit, mine, token, row.top_logprobs, results[blockIdx.x]);
@@ -280,6 +303,10 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
   }
   if (threadIdx.x == 0 && target == NONE) {
     // A failed sequence may have one more step in flight, which needs some valid input.
-    last_samples[row.slot] = is_finite ? token : 0;
+    const u32 kept = is_finite ? token : 0;
+    last_samples[row.slot] = kept;
+    if (row.processors.has_penalties) {
+      counts[kept] += 1;
+    }
   }
 }

@@ -7,6 +7,8 @@ use inferrum_engine::{Logprobs, MAX_TOP_LOGPROBS, Sample};
 pub(crate) const NONE: u32 = u32::MAX;
 /// Longer than any sequence, and shorter than a small negative number that is read as unsigned.
 pub(crate) const NO_WINDOW: usize = i32::MAX as usize;
+/// The bit of a token's count which says that the prompt has it.
+pub(crate) const IN_PROMPT: u32 = 1 << 31;
 pub(crate) const MAX_RANKS: usize = 64;
 /// The sizes of two structs in moe.cuh that only kernels write.
 pub(crate) const CHOICE_BYTES: usize = 16;
@@ -31,26 +33,32 @@ pub(crate) struct LogitRow {
     pub min_p: f32,
     pub draw: f32,
     pub top_logprobs: u32,
-    pub repetition_penalty: f32,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
-    pub follows_last_sample: u32,
-    pub token_entries: u32,
-    pub num_token_entries: u32,
-    pub mask: u32,
-    pub has_processors: u32,
     pub target: u32,
-    /// The kernels align the struct to 16 bytes.
-    pub padding: [u32; 3],
+    pub has_processors: u32,
+    /// All zeros for a row that has none.
+    pub processors: RowProcessors,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct TokenEntry {
+pub(crate) struct RowProcessors {
+    pub mask: u32,
+    pub biases: u32,
+    pub num_biases: u32,
+    pub has_penalties: u32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub history: u32,
+    pub history_len: u32,
+    pub prompt_len: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct LogitBias {
     pub token: u32,
     pub bias: f32,
-    pub in_prompt: u32,
-    pub times_generated: u32,
 }
 
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]

@@ -27,6 +27,8 @@ pub(crate) struct CudaKernels {
     pub encoder: Encoder,
     /// The token last sampled for each slot.
     pub last_samples: DeviceMemory,
+    /// For each slot, a count for each token. They are undefined until a step brings a history.
+    pub token_counts: DeviceMemory,
     /// One `Sampled` for each logit row.
     pub results: DeviceMemory,
     /// Absent for a rank that is alone.
@@ -53,9 +55,11 @@ impl CudaKernels {
         };
         let logit_rows = capacity.spans_in(capacity.tokens);
         let logit_row_bytes = padded(program.specs.vocab_size) * size_of::<f32>();
+        let count_bytes = capacity.sequences * program.specs.vocab_size * size_of::<u32>();
         let kernels = Self {
             stream: Arc::clone(stream),
             last_samples: allocate(capacity.sequences * size_of::<u32>())?,
+            token_counts: DeviceMemory::new(gpu, count_bytes, "penalties (--max-num-seqs)")?,
             results: allocate(logit_rows * size_of::<Sampled>())?,
             comm: None,
             fused_moes: BySpec::new(&program.specs.moes, fused_moe)?,
@@ -308,6 +312,7 @@ impl Kernels<Cuda> for CudaKernels {
             logits.memory.address(),
             self.processed_logits.address(),
             self.last_samples.address(),
+            self.token_counts.address(),
             self.results.address(),
         ];
         // SAFETY: see the module.

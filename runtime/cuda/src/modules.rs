@@ -9,7 +9,7 @@ use inferrum_engine::{BLOCK_SIZE, MAX_TOP_LOGPROBS};
 use inferrum_model::{Activation, AttentionSpec, Heads, MlpSpec, MoeSpec, NormSpec, QueryScaling};
 
 use crate::abi::{
-    CHOICE_BYTES, LogitRow, MAX_RANKS, Merge, MoeBatch, NO_WINDOW, Sampled, TILE_BYTES, TokenEntry,
+    CHOICE_BYTES, LogitBias, LogitRow, MAX_RANKS, Merge, MoeBatch, NO_WINDOW, Sampled, TILE_BYTES,
     TokenRow, WorkItem,
 };
 use crate::geometry::{GROUPING, ROW, SAMPLE, padded, partial_bytes, rope_lanes_per_head};
@@ -170,6 +170,6 @@ pub(crate) fn sampling(vocab_size: usize) -> ModuleSource {
         .integer("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS)
         .integer("SAMPLE_THREADS", SAMPLE.threads)
         .integer("SAMPLE_SHARED_BYTES", SAMPLE.shared_bytes)
-        .integer("TOKEN_ENTRY_BYTES", size_of::<TokenEntry>())
+        .integer("LOGIT_BIAS_BYTES", size_of::<LogitBias>())
         .integer("SAMPLED_BYTES", size_of::<Sampled>())
 }

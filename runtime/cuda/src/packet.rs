@@ -5,19 +5,19 @@
 //! ```
 //!
 //! There is a work list for each kind of attention, and there are KV slots and a table start for
-//! each cache group. The lists are the groups' block tables, then the masks and the token entries.
-//! They are ragged, and only what a step uses of them is uploaded. The other parts are padded to
-//! lengths that depend only on the model and the bucket.
+//! each cache group. The lists are the groups' block tables, then the masks, the logit biases and
+//! the histories. They are ragged, and only what a step uses of them is uploaded. The other parts
+//! are padded to lengths that depend only on the model and the bucket.
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use inferrum_engine::{
-    BLOCK_SIZE, BlockId, CacheGroup, GroupTables, Input, MAX_STEP_TOKEN_ENTRIES, MAX_TOP_LOGPROBS,
-    Step, mask_words,
+    BLOCK_SIZE, BlockId, CacheGroup, GroupTables, History, Input, MAX_ROW_BIASES,
+    MAX_STEP_HISTORY_TOKENS, MAX_TOP_LOGPROBS, Step, mask_words,
 };
 use inferrum_model::{AttentionSpec, MoeSpec};
 
-use crate::abi::{LogitRow, Merge, MoeBatch, NONE, TokenEntry, TokenRow, WorkItem};
+use crate::abi::{LogitBias, LogitRow, Merge, MoeBatch, NONE, RowProcessors, TokenRow, WorkItem};
 use crate::attention::Planner;
 use crate::capacity::{Capacity, max_table_len};
 use crate::expert_shard::ExpertShard;
@@ -25,6 +25,7 @@ use crate::specs::Specs;
 use crate::tuning::Tuning;
 
 const WORD: usize = size_of::<u32>();
+const BIAS_WORDS: usize = size_of::<LogitBias>() / WORD;
 /// That of the most aligned struct in kernels/.
 const PART_ALIGNMENT: usize = 16;
 
@@ -170,9 +171,10 @@ impl Encoder {
         let mut largest = Layout::default();
         largest.arrange(capacity.tokens, &self.shape);
         let table_len = |&group| max_table_len(group, capacity.length, capacity.tokens);
-        let words_of_span = groups.iter().map(table_len).sum::<usize>() + mask_words(*vocab_size);
-        let tables_and_masks = capacity.spans_in(capacity.tokens) * words_of_span * WORD;
-        largest.lists + tables_and_masks + MAX_STEP_TOKEN_ENTRIES * size_of::<TokenEntry>()
+        let tables: usize = groups.iter().map(table_len).sum();
+        let words_of_span = tables + mask_words(*vocab_size) + MAX_ROW_BIASES * BIAS_WORDS;
+        let histories = MAX_STEP_HISTORY_TOKENS.max(capacity.length);
+        largest.lists + (capacity.spans_in(capacity.tokens) * words_of_span + histories) * WORD
     }
 
     /// Writes the step, padded to the bucket, and returns its size. Kernels check no index, so
@@ -201,8 +203,9 @@ impl Encoder {
     fn write_lists(&self, step: &Step, packet: &mut [u8]) -> Result<ListOffsets> {
         let groups = 0..self.shape.groups.len();
         let masks: usize = groups.clone().map(|group| tables_of(step, group).blocks.len()).sum();
-        let token_entries = masks + step.masks.len();
-        let end = token_entries + step.token_entries.len() * size_of::<TokenEntry>() / WORD;
+        let biases = masks + step.masks.len();
+        let histories = biases + step.biases.len() * BIAS_WORDS;
+        let end = histories + step.history_tokens.len();
 
         let (parts, lists) = packet.split_at_mut(self.layout.lists);
         let lists = lists.get_mut(..end * WORD).context("a step's lists do not fit its packet")?;
@@ -214,13 +217,13 @@ impl Encoder {
             lists[start..][..blocks.len()].copy_from_slice(blocks);
             start += blocks.len();
         }
-        lists[masks..token_entries].copy_from_slice(&step.masks);
-        let entries = cast_slice_mut(&mut lists[token_entries..]);
-        for (to, from) in entries.iter_mut().zip(&step.token_entries) {
-            let &inferrum_engine::TokenEntry { token, bias, in_prompt, times_generated } = from;
-            *to = TokenEntry { token, bias, in_prompt: in_prompt.into(), times_generated };
+        lists[masks..biases].copy_from_slice(&step.masks);
+        for (to, from) in cast_slice_mut(&mut lists[biases..histories]).iter_mut().zip(&step.biases)
+        {
+            *to = LogitBias { token: from.token, bias: from.bias };
         }
-        Ok(ListOffsets { masks, token_entries, end })
+        lists[histories..].copy_from_slice(&step.history_tokens);
+        Ok(ListOffsets { masks, biases, histories, end })
     }
 
     /// Groups with the same window have tables of the same shape, so one list serves them all.
@@ -261,8 +264,7 @@ impl Encoder {
         lists: &ListOffsets,
     ) -> LogitRow {
         let sampling = row.sampling;
-        let processors = row.processors.clone().unwrap_or_default();
-        let first_entry = processors.token_entries.start * size_of::<TokenEntry>() / WORD;
+        let processors = row.processors.as_ref().map(|processors| lists.encode(processors));
         let most_logprobs = self.shape.vocab_size.min(MAX_TOP_LOGPROBS.into()) as u32;
         LogitRow {
             row: row.row as u32,
@@ -273,16 +275,9 @@ impl Encoder {
             min_p: sampling.min_p,
             draw: sampling.draw(step.positions[row.row]),
             top_logprobs: sampling.logprobs.map_or(NONE, |count| most_logprobs.min(count.into())),
-            repetition_penalty: processors.penalties.repetition,
-            presence_penalty: processors.penalties.presence,
-            frequency_penalty: processors.penalties.frequency,
-            follows_last_sample: matches!(step.inputs[row.row], Input::LastSample(_)).into(),
-            token_entries: (lists.token_entries + first_entry) as u32,
-            num_token_entries: processors.token_entries.len() as u32,
-            mask: processors.mask.map_or(NONE, |start| (lists.masks + start) as u32),
-            has_processors: row.processors.is_some().into(),
             target: row.target.unwrap_or(NONE),
-            padding: [0; 3],
+            has_processors: processors.is_some().into(),
+            processors: processors.unwrap_or(RowProcessors::zeroed()),
         }
     }
 
@@ -311,15 +306,21 @@ impl Encoder {
         ensure!(
             step.inputs.iter().all(is_input)
                 && step.logit_rows.iter().all(is_logit_row)
-                && step.token_entries.iter().all(|entry| is_token(entry.token)),
+                && step.biases.iter().all(|entry| is_token(entry.token))
+                && step.history_tokens.iter().copied().max().is_none_or(is_token),
             "a step names a token or a slot that does not exist"
         );
         for processors in step.logit_rows.iter().filter_map(|row| row.processors.as_ref()) {
             let mask_end = processors.mask.map_or(0, |start| start + mask_words(vocab_size));
+            let has_history = |history: &History| {
+                history.tokens.end <= step.history_tokens.len()
+                    && history.prompt_len <= history.tokens.len()
+            };
             ensure!(
                 mask_end <= step.masks.len()
-                    && processors.token_entries.end <= step.token_entries.len(),
-                "a step lacks the mask or the token entries of a row"
+                    && processors.biases.end <= step.biases.len()
+                    && processors.history.as_ref().is_none_or(has_history),
+                "a step lacks the mask, the biases or the history of a row"
             );
         }
         Ok(())
@@ -344,8 +345,28 @@ impl Encoder {
 /// Where the lists after the block tables start, and where all end, in words.
 struct ListOffsets {
     masks: usize,
-    token_entries: usize,
+    biases: usize,
+    histories: usize,
     end: usize,
+}
+
+impl ListOffsets {
+    fn encode(&self, processors: &inferrum_engine::RowProcessors) -> RowProcessors {
+        let inferrum_engine::RowProcessors { mask, biases, penalties, history } = processors;
+        let history = history.as_ref();
+        RowProcessors {
+            mask: mask.map_or(NONE, |start| (self.masks + start) as u32),
+            biases: (self.biases + biases.start * BIAS_WORDS) as u32,
+            num_biases: biases.len() as u32,
+            has_penalties: penalties.are_set().into(),
+            repetition_penalty: penalties.repetition,
+            presence_penalty: penalties.presence,
+            frequency_penalty: penalties.frequency,
+            history: history.map_or(NONE, |history| (self.histories + history.tokens.start) as u32),
+            history_len: history.map_or(0, |history| history.tokens.len() as u32),
+            prompt_len: history.map_or(0, |history| history.prompt_len as u32),
+        }
+    }
 }
 
 fn tables_of(step: &Step, group: usize) -> &GroupTables {
@@ -387,7 +408,9 @@ fn write<T: Pod>(
 
 #[cfg(test)]
 mod tests {
-    use inferrum_engine::{BlockTable, RowProcessors, Sampling};
+    use std::ops::Range;
+
+    use inferrum_engine::{BlockTable, LogitBias, RowProcessors, Sampling};
     use inferrum_model::{Config, Rank};
     use serde_json::json;
 
@@ -424,6 +447,16 @@ mod tests {
         step_with(&[WINDOW, WINDOW, CacheGroup::Full])
     }
 
+    fn processors_of(step: &mut Step) -> &mut RowProcessors {
+        step.logit_rows[0].processors.as_mut().unwrap()
+    }
+
+    /// The step gets one history token.
+    fn set_history(step: &mut Step, tokens: Range<usize>, prompt_len: usize) {
+        step.history_tokens = vec![7];
+        processors_of(step).history = Some(History { tokens, prompt_len });
+    }
+
     fn encode(encoder: &mut Encoder, step: &Step) -> Result<Vec<u32>> {
         let mut packet = vec![0_u32; encoder.max_bytes() / WORD];
         let len = encoder.encode(step, 4, NUM_BLOCKS, cast_slice_mut(&mut packet))?;
@@ -444,13 +477,31 @@ mod tests {
     }
 
     #[test]
+    fn the_packet_has_room_for_the_most_biases_and_histories_that_a_step_may_have() {
+        let mut step = sound_step();
+        step.biases = vec![LogitBias { token: 1, bias: 1.0 }; 2 * MAX_ROW_BIASES];
+        step.history_tokens = vec![1; MAX_STEP_HISTORY_TOKENS];
+        encode(&mut encoder(), &step).unwrap();
+
+        let mut longer = encoder();
+        longer.shape.capacity.length = 2 * MAX_STEP_HISTORY_TOKENS;
+        step.history_tokens = vec![1; 2 * MAX_STEP_HISTORY_TOKENS];
+        encode(&mut longer, &step).unwrap();
+    }
+
+    #[test]
     fn a_step_that_would_take_a_kernel_out_of_bounds_is_refused() {
         type Damage = fn(&mut Step);
-        let cases: [(Damage, &str); 9] = [
+        let cases: [(Damage, &str); 14] = [
             (|step| step.inputs[0] = Input::Token(40), "a token or a slot"),
             (|step| step.inputs[0] = Input::LastSample(2), "a token or a slot"),
             (|step| step.logit_rows[0].slot = 2, "a token or a slot"),
+            (|step| step.biases.push(LogitBias { token: 40, bias: 1.0 }), "a token or a slot"),
+            (|step| step.history_tokens.push(40), "a token or a slot"),
             (|step| step.masks.truncate(1), "lacks the mask"),
+            (|step| processors_of(step).biases = 0..1, "lacks the mask, the biases"),
+            (|step| set_history(step, 0..2, 0), "or the history"),
+            (|step| set_history(step, 0..1, 2), "or the history"),
             (|step| step.cache_groups[1].blocks[0] = 9, "a block that does not exist"),
             (|step| step.cache_groups[1].blocks.truncate(1), "do not cover"),
             (|step| step.cache_groups[1].starts[0] = 1, "do not cover"),

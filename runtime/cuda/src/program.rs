@@ -20,7 +20,7 @@ pub(crate) struct Program {
     pub embed: Kernel<5>,
     pub rotations: Kernel<4>,
     pub gather_logit_rows: Kernel<3>,
-    pub sample: Kernel<6>,
+    pub sample: Kernel<7>,
     pub norms: BySpec<NormSpec, NormKernels>,
     pub attention: BySpec<AttentionSpec, AttentionKernels>,
     pub activations: BySpec<MlpSpec, Kernel<2>>,

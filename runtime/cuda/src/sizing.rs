@@ -12,7 +12,7 @@ const NCCL_BYTES: usize = 512 << 20;
 /// A generous guess at a graph's memory. A layer is about a dozen nodes.
 const GRAPH_BYTES_PER_LAYER: usize = 128 << 10;
 
-const SMALLER: &str = "a lower --max-num-batched-tokens shrinks the buffers";
+const SMALLER: &str = "a lower --max-num-batched-tokens or --max-num-seqs shrinks the buffers";
 
 #[derive(Debug, Clone, Copy)]
 pub enum KvSize {

@@ -22,7 +22,7 @@ fn modules() -> Vec<(&'static str, KernelModule)> {
     ];
     // The other files of these models would add only time.
     let single_files = [
-        ("Gemma-3-12B", gemma_3_12b(), &["rope.cu", "attention.cu"][..]),
+        ("Gemma-3-12B", gemma_3_12b(), &["rope.cu", "attention.cu", "sampling.cu"][..]),
         ("Phi-3-mini", phi_3_mini(), &["rope.cu", "attention.cu"]),
         ("Phi-4-mini with a layer of query scaling and no RoPE", other_ropes(), &["rope.cu"]),
     ];

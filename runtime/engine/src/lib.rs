@@ -21,6 +21,7 @@ mod sampling;
 mod scheduler;
 mod sequence;
 mod step;
+mod tokens;
 
 pub use alignment::MAX_PROMPT_STEPS;
 pub use buckets::buckets;
@@ -32,7 +33,8 @@ pub use logits_processors::LogitsProcessors;
 pub use request::{Event, Finish, KvTransfer, Mask, Request, RequestId, TransferBlocks};
 pub use router::{Candidate, Router};
 pub use row_processors::{
-    MAX_STEP_TOKEN_ENTRIES, Penalties, RowProcessors, TokenEntry, mask_words,
+    History, LogitBias, MAX_ROW_BIASES, MAX_STEP_HISTORY_TOKENS, Penalties, RowProcessors,
+    mask_words,
 };
 pub use sampling::{Logprobs, Sample, Sampling};
 pub use scheduler::{Scheduler, Unschedulable};

@@ -1,90 +1,47 @@
-//! What a request asks of its logits, and the token counts that its penalties need.
+//! What a request asks of its logits, and how that is written into a step.
 
-use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{MAX_STEP_TOKEN_ENTRIES, Penalties, RowProcessors, Step, TokenEntry, TokenId};
+use crate::{LogitBias, Penalties, Step, TokenId};
 
+/// A clone shares its biases.
 #[derive(Debug, Clone, Default)]
 pub struct LogitsProcessors {
     /// No stop token is drawn until this many others have been.
     pub(crate) min_tokens: usize,
-    penalties: Penalties,
-    entries: Vec<TokenEntry>,
-    /// Each token's index in `entries`.
-    indices: HashMap<TokenId, usize>,
+    pub(crate) penalties: Penalties,
+    /// Sorted by token.
+    pub(crate) biases: Arc<[LogitBias]>,
 }
 
 impl LogitsProcessors {
-    /// This reads the whole prompt, so it is for the caller's thread and not the scheduler's.
-    pub fn new(
-        penalties: Penalties,
-        biases: &[(TokenId, f32)],
-        min_tokens: usize,
-        prompt: &[TokenId],
-    ) -> Self {
-        let mut logits_processors = Self { min_tokens, penalties, ..Self::default() };
-        biases.iter().for_each(|&(token, bias)| logits_processors.entry(token).bias = bias);
-        if penalties.repetition != 1.0 {
-            prompt.iter().for_each(|&token| logits_processors.entry(token).in_prompt = true);
-        }
-        logits_processors
+    /// Of several biases for one token, the first counts.
+    pub fn new(penalties: Penalties, biases: &[(TokenId, f32)], min_tokens: usize) -> Self {
+        let mut biases: Vec<_> =
+            biases.iter().map(|&(token, bias)| LogitBias { token, bias }).collect();
+        biases.sort_by_key(|entry| entry.token);
+        biases.dedup_by_key(|entry| entry.token);
+        Self { min_tokens, penalties, biases: biases.into() }
     }
 
-    fn entry(&mut self, token: TokenId) -> &mut TokenEntry {
-        let index = *self.indices.entry(token).or_insert_with(|| {
-            self.entries.push(TokenEntry { token, ..TokenEntry::default() });
-            self.entries.len() - 1
-        });
-        &mut self.entries[index]
+    pub(crate) fn are_set(&self) -> bool {
+        self.penalties.are_set() || !self.biases.is_empty() || self.min_tokens > 0
     }
 
-    fn penalizes(&self) -> bool {
-        self.penalties != Penalties::default()
-    }
-
-    pub(crate) fn count_generated(&mut self, token: TokenId) {
-        if self.penalizes() {
-            self.entry(token).times_generated += 1;
-        }
-    }
-
-    /// Roughly the memory that its token counts take.
-    pub(crate) fn bytes(&self) -> usize {
-        self.entries.len() * (size_of::<TokenEntry>() + size_of::<(TokenId, usize)>())
-    }
-
-    /// Whether `step` has room for its token entries. A step without any always has.
-    pub(crate) fn fits(&self, banned: &[TokenId], step: &Step) -> bool {
-        let most = (self.entries.len() + banned.len()).min(MAX_STEP_TOKEN_ENTRIES);
-        step.token_entries.len() + most <= MAX_STEP_TOKEN_ENTRIES
-    }
-
-    /// Adds to `step` what one logit row refers to. The `banned` tokens are all different.
-    pub(crate) fn for_row(
-        &self,
-        banned: &[TokenId],
-        mask: Option<&[u32]>,
-        step: &mut Step,
-    ) -> Option<RowProcessors> {
-        if !self.penalizes() && self.entries.is_empty() && banned.is_empty() && mask.is_none() {
-            return None;
-        }
-        let first = step.token_entries.len();
-        step.token_entries.extend(&self.entries);
+    /// Adds one row's biases to `step`. A ban replaces the token's own bias.
+    pub(crate) fn push_biases(&self, banned: &[TokenId], step: &mut Step) -> Range<usize> {
+        let start = step.biases.len();
+        step.biases.extend_from_slice(&self.biases);
+        let first_added = step.biases.len();
         for &token in banned {
-            let ban = TokenEntry { token, bias: f32::NEG_INFINITY, ..TokenEntry::default() };
-            match self.indices.get(&token) {
-                Some(index) => step.token_entries[first + index] = ban,
-                None => step.token_entries.push(ban),
+            let ban = LogitBias { token, bias: f32::NEG_INFINITY };
+            match self.biases.binary_search_by_key(&token, |entry| entry.token) {
+                Ok(index) => step.biases[start + index] = ban,
+                Err(_) if step.biases[first_added..].contains(&ban) => {}
+                Err(_) => step.biases.push(ban),
             }
         }
-        // Only a vocabulary larger than any family's could lose an entry here.
-        step.token_entries.truncate(MAX_STEP_TOKEN_ENTRIES);
-        let token_entries = first..step.token_entries.len();
-        let mask = mask.map(|words| {
-            step.masks.extend(words);
-            step.masks.len() - words.len()
-        });
-        Some(RowProcessors { mask, token_entries, penalties: self.penalties })
+        start..step.biases.len()
     }
 }

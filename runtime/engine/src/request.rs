@@ -1,17 +1,19 @@
 //! What goes into the scheduler, and what comes out.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{BlockId, LogitsProcessors, Sample, Sampling, TokenId};
 
 pub type RequestId = u64;
 
+/// A clone shares all that is large, so the choices of one prompt should be clones of one request.
 #[derive(Debug, Clone)]
 pub struct Request {
-    pub prompt: Vec<TokenId>,
+    pub prompt: Arc<[TokenId]>,
     pub max_tokens: usize,
     /// Sampling one of these ends the request. It is reported like any other token.
-    pub stop_tokens: Vec<TokenId>,
+    pub stop_tokens: Arc<[TokenId]>,
     pub sampling: Sampling,
     pub logits_processors: LogitsProcessors,
     /// The mask for the first token, under a grammar. After each token the request then waits until
@@ -46,9 +48,9 @@ pub type Mask = Arc<[u32]>;
 impl Request {
     pub fn greedy(prompt: Vec<TokenId>, max_tokens: usize) -> Self {
         Self {
-            prompt,
+            prompt: prompt.into(),
             max_tokens,
-            stop_tokens: Vec::new(),
+            stop_tokens: Arc::default(),
             sampling: Sampling::GREEDY,
             logits_processors: LogitsProcessors::default(),
             mask: None,
@@ -57,10 +59,31 @@ impl Request {
         }
     }
 
-    /// The memory that grows with its prompt.
-    pub fn bytes(&self) -> usize {
-        size_of_val(&self.prompt[..]) + self.logits_processors.bytes()
+    /// The memory that each of `choices` holds while it waits, beyond its own fixed size. What
+    /// several share counts once, for the last of them, which is the last to leave a queue.
+    pub fn waiting_bytes(choices: &[Self]) -> Vec<usize> {
+        let mut counted = HashSet::new();
+        let mut bytes = vec![0; choices.len()];
+        for (choice, bytes) in choices.iter().zip(&mut bytes).rev() {
+            *bytes = count_once(&choice.prompt, &mut counted)
+                + count_once(&choice.stop_tokens, &mut counted)
+                + count_once(&choice.logits_processors.biases, &mut counted)
+                + choice.mask.as_ref().map_or(0, |mask| count_once(mask, &mut counted));
+        }
+        bytes
     }
+
+    /// The most biases that one of its rows can have. Under `min_tokens` each stop token has one.
+    pub(crate) fn max_row_biases(&self) -> usize {
+        let processors = &self.logits_processors;
+        let bans = if processors.min_tokens > 0 { self.stop_tokens.len() } else { 0 };
+        processors.biases.len() + bans
+    }
+}
+
+/// The size of `shared`, or 0 if its address is in `counted` already.
+fn count_once<T>(shared: &Arc<[T]>, counted: &mut HashSet<usize>) -> usize {
+    if counted.insert(Arc::as_ptr(shared).addr()) { size_of_val(&shared[..]) } else { 0 }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,34 +1,50 @@
-//! One row's logits processors, as a device applies them before it samples: a mask, biases and
-//! penalties.
+//! One row's logits processors, as a device applies them before it samples: a mask, then biases,
+//! then penalties.
+//!
+//! The token counts that penalties need are on the device, one set for each slot. A sequence's first
+//! sample in a slot brings its [`History`], which replaces them. From then on the device counts each
+//! token that it keeps as the slot's last sample, so penalties never wait for the host. The host
+//! drops a sample only when its sequence leaves the slot, so no count ever has to be taken back.
 
 use std::ops::Range;
 
 use crate::TokenId;
 
-/// The most [`TokenEntry`] values that a step may hold, over all its rows.
-pub const MAX_STEP_TOKEN_ENTRIES: usize = 1 << 18;
+/// The most [`LogitBias`] values that a row may have. A step has room for that many in every row.
+pub const MAX_ROW_BIASES: usize = 1280;
+
+/// The most tokens that a step's [`History`] values hold together, unless only one has any.
+pub const MAX_STEP_HISTORY_TOKENS: usize = 1 << 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct RowProcessors {
     /// Where the row's mask starts in [`Step::masks`](crate::Step::masks). A token is allowed if
     /// bit `token % 32` of word `token / 32` is set.
     pub mask: Option<usize>,
-    /// Its entries in [`Step::token_entries`](crate::Step::token_entries), at most one for a token.
-    ///
-    /// If the row's input is [`LastSample`](crate::Input::LastSample), the device counts that
-    /// token as generated once more than they say. So penalties need not wait for the host.
-    pub token_entries: Range<usize>,
+    /// Its part of [`Step::biases`](crate::Step::biases), with at most one for a token.
+    pub biases: Range<usize>,
+    /// Unless they are [set](Penalties::are_set), the row neither reads nor changes any count.
     pub penalties: Penalties,
+    pub history: Option<History>,
 }
 
-/// One token's logit bias in a sequence, and the counts that its penalties depend on.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct TokenEntry {
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct LogitBias {
     pub token: TokenId,
-    /// Added to the logit, before the penalties.
+    /// Added to the logit. Negative infinity bans the token.
     pub bias: f32,
-    pub in_prompt: bool,
-    pub times_generated: u32,
+}
+
+/// A sequence's tokens so far: its prompt, and what it generated before a preemption.
+///
+/// The rows of its steps cannot replace this. They leave out the tokens whose KV is cached or
+/// imported, and do not tell a recomputed reply from its prompt.
+#[derive(Debug, Clone)]
+pub struct History {
+    /// Its part of [`Step::history_tokens`](crate::Step::history_tokens).
+    pub tokens: Range<usize>,
+    /// How many of those are the prompt. It is left out without a repetition penalty.
+    pub prompt_len: usize,
 }
 
 /// They apply in this order.
@@ -40,6 +56,14 @@ pub struct Penalties {
     pub presence: f32,
     /// Subtracted for each time that it has been generated.
     pub frequency: f32,
+}
+
+impl Penalties {
+    /// Whether any of them can change a logit.
+    #[inline]
+    pub fn are_set(&self) -> bool {
+        *self != Self::default()
+    }
 }
 
 impl Default for Penalties {

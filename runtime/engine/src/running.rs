@@ -36,6 +36,8 @@ pub(crate) struct Running {
     pub import_end: usize,
     /// Tokens whose KV is in the cache, or will be once the steps in flight have run.
     scheduled: usize,
+    /// Whether it has penalties, and its slot still has the token counts of an earlier sequence.
+    needs_history: bool,
     /// Indexed by the step's number, modulo the length.
     in_flight: [InFlight; MAX_STEPS_IN_FLIGHT],
 }
@@ -48,6 +50,7 @@ impl Running {
             import_end: 0,
             has_reused: hit.num_tokens > 0,
             scheduled: hit.num_tokens,
+            needs_history: sequence.has_penalties(),
             in_flight: Default::default(),
             blocks: cache.acquire(hit, sequence.prompt_len),
             sequence,
@@ -96,7 +99,13 @@ impl Running {
         if first_scored < self.sequence.unscored.end {
             end = end.min(first_scored + max_logit_rows);
         }
-        if end > start && end == self.len() && !self.sequence.processors_fit(end, step) {
+        // Its first sample waits for a step with room for its history. Only histories take that
+        // room, each just once, so sequences that decode never wait for it.
+        if self.needs_history
+            && end > start
+            && end == self.len()
+            && !self.sequence.history_fits(step)
+        {
             end -= 1;
         }
         cache.allocate(&mut self.blocks, end, num_tokens)?;
@@ -110,7 +119,7 @@ impl Running {
     }
 
     /// Appends the rows, with logit rows for those that score the prompt or end the sequence so far.
-    fn push_rows(&self, positions: Range<usize>, step: &mut Step) -> InFlight {
+    fn push_rows(&mut self, positions: Range<usize>, step: &mut Step) -> InFlight {
         let sequence = &self.sequence;
         let Range { start, end } = positions;
         let inputs = positions.map(|position| {
@@ -132,7 +141,8 @@ impl Running {
         let scores = first_result..step.logit_rows.len();
         let sample = (end == self.len()).then_some(scores.end);
         if sample.is_some() {
-            let processors = sequence.processors(end, step);
+            let processors = sequence.processors(end, self.needs_history, step);
+            self.needs_history = false;
             step.sample_last_row(self.slot, sequence.sampling, processors);
             step.num_decoding += usize::from(end - start == 1 && end > sequence.prompt_len);
         }

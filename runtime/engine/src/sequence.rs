@@ -1,7 +1,9 @@
 //! What the scheduler knows of a request, whether it runs or waits.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use crate::tokens::Tokens;
 use crate::{
     BLOCK_SIZE, Finish, KvTransfer, LogitsProcessors, Mask, Request, RequestId, RowProcessors,
     Sample, Sampling, Step, TokenId,
@@ -19,7 +21,7 @@ enum GrammarState {
 pub(crate) struct Sequence {
     pub id: RequestId,
     /// The prompt, then every sampled token that the host has seen.
-    pub tokens: Vec<TokenId>,
+    pub tokens: Tokens,
     pub was_preempted: bool,
     /// False once it has had non-finite logits on blocks from the cache.
     pub may_reuse: bool,
@@ -33,9 +35,11 @@ pub(crate) struct Sequence {
     /// Cleared when the transfer ends or turns out to be needless, and when the sequence stops running.
     pub kv_transfer: Option<KvTransfer>,
     scores: Vec<Sample>,
-    stop_tokens: Vec<TokenId>,
+    stop_tokens: Arc<[TokenId]>,
     logits_processors: LogitsProcessors,
     grammar: GrammarState,
+    /// Whether it has a logits processor or a grammar. Most have neither, and skip all of that.
+    has_processors: bool,
 }
 
 impl Sequence {
@@ -43,15 +47,13 @@ impl Sequence {
         let Request {
             prompt,
             max_tokens,
-            mut stop_tokens,
+            stop_tokens,
             sampling,
             logits_processors,
             mask,
             scores_prompt,
             kv_transfer,
         } = request;
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
         Self {
             id,
             was_preempted: false,
@@ -63,7 +65,8 @@ impl Sequence {
             unscored: 0..if scores_prompt { prompt.len() - 1 } else { 0 },
             kv_transfer,
             scores: Vec::new(),
-            tokens: prompt,
+            has_processors: logits_processors.are_set() || mask.is_some(),
+            tokens: Tokens::Shared(prompt),
             stop_tokens,
             logits_processors,
             grammar: mask.map_or(GrammarState::Unconstrained, GrammarState::Allows),
@@ -104,7 +107,6 @@ impl Sequence {
 
     pub fn append(&mut self, token: TokenId) -> Option<Finish> {
         self.tokens.push(token);
-        self.logits_processors.count_generated(token);
         if let GrammarState::Allows(_) = self.grammar {
             self.grammar = GrammarState::AwaitingMask;
         }
@@ -134,23 +136,51 @@ impl Sequence {
         }
     }
 
-    fn banned_after(&self, len: usize) -> &[TokenId] {
-        if len - self.prompt_len < self.logits_processors.min_tokens {
-            &self.stop_tokens
-        } else {
-            &[]
+    pub fn has_penalties(&self) -> bool {
+        self.logits_processors.penalties.are_set()
+    }
+
+    /// The parts of its prompt and of its reply that its penalties depend on.
+    fn history(&self) -> (&[TokenId], &[TokenId]) {
+        let (prompt, generated) = self.tokens.split_at(self.prompt_len);
+        let ignores_prompt = self.logits_processors.penalties.repetition == 1.0;
+        (if ignores_prompt { &[] } else { prompt }, generated)
+    }
+
+    pub fn history_fits(&self, step: &Step) -> bool {
+        let (prompt, generated) = self.history();
+        step.has_room_for_history(prompt.len() + generated.len())
+    }
+
+    /// The logits processors for the token that follows `len` others. If `needs_history`, none of
+    /// those may be in flight.
+    #[inline]
+    pub fn processors(
+        &self,
+        len: usize,
+        needs_history: bool,
+        step: &mut Step,
+    ) -> Option<RowProcessors> {
+        if !self.has_processors {
+            return None;
         }
-    }
-
-    /// Whether `step` has room for what [`Self::processors`] would add to it.
-    pub fn processors_fit(&self, len: usize, step: &Step) -> bool {
-        self.logits_processors.fits(self.banned_after(len), step)
-    }
-
-    /// The logits processors for the token that follows `len` others.
-    pub fn processors(&self, len: usize, step: &mut Step) -> Option<RowProcessors> {
-        let mask =
-            if let GrammarState::Allows(mask) = &self.grammar { Some(&mask[..]) } else { None };
-        self.logits_processors.for_row(self.banned_after(len), mask, step)
+        let processors = &self.logits_processors;
+        let may_stop = len - self.prompt_len >= processors.min_tokens;
+        let biases = processors.push_biases(if may_stop { &[] } else { &self.stop_tokens }, step);
+        let mask = match &self.grammar {
+            GrammarState::Allows(mask) => Some(step.push_mask(mask)),
+            GrammarState::Unconstrained | GrammarState::AwaitingMask => None,
+        };
+        let history = needs_history.then(|| {
+            let (prompt, generated) = self.history();
+            step.push_history(prompt, generated)
+        });
+        let changes_logits = mask.is_some() || !biases.is_empty() || self.has_penalties();
+        changes_logits.then_some(RowProcessors {
+            mask,
+            biases,
+            penalties: processors.penalties,
+            history,
+        })
     }
 }

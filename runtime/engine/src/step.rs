@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{BLOCK_SIZE, BlockId, BlockTable, RowProcessors, Sampling, Slot, TokenEntry, TokenId};
+use crate::{
+    BLOCK_SIZE, BlockId, BlockTable, History, LogitBias, MAX_STEP_HISTORY_TOKENS, RowProcessors,
+    Sampling, Slot, TokenId,
+};
 
 /// A flat batch with one row per token. Prompt chunks and decoding sequences look alike.
 ///
@@ -19,8 +22,9 @@ pub struct Step {
     /// answers with one result for each, in this order.
     pub logit_rows: Vec<LogitRow>,
     /// What the logit rows' [`RowProcessors`] refer to, end to end.
-    pub token_entries: Vec<TokenEntry>,
     pub masks: Vec<u32>,
+    pub biases: Vec<LogitBias>,
+    pub history_tokens: Vec<TokenId>,
     /// How many of the spans are one generated token, and not part of a prompt or a recompute.
     pub num_decoding: usize,
     /// The tokens of every rank that runs in lockstep with this one, its own included, by rank.
@@ -109,8 +113,9 @@ impl Step {
             spans,
             cache_groups,
             logit_rows,
-            token_entries,
             masks,
+            biases,
+            history_tokens,
             num_decoding,
             group_tokens,
         } = other;
@@ -122,8 +127,9 @@ impl Step {
             tables.copy_from(cache_groups.get(index).unwrap_or(&GroupTables::default()));
         }
         self.logit_rows.clone_from(logit_rows);
-        self.token_entries.clone_from(token_entries);
         self.masks.clone_from(masks);
+        self.biases.clone_from(biases);
+        self.history_tokens.clone_from(history_tokens);
         self.num_decoding = *num_decoding;
         self.group_tokens.clone_from(group_tokens);
     }
@@ -156,6 +162,30 @@ impl Step {
         if self.cache_groups.len() < count {
             self.cache_groups.resize_with(count, GroupTables::default);
         }
+    }
+
+    /// Returns where the mask starts.
+    pub fn push_mask(&mut self, mask: &[u32]) -> usize {
+        self.masks.extend_from_slice(mask);
+        self.masks.len() - mask.len()
+    }
+
+    /// Whether there is room for a history of `len` tokens. The first may have any length.
+    pub(crate) fn has_room_for_history(&self, len: usize) -> bool {
+        let used = self.history_tokens.len();
+        used == 0 || len <= MAX_STEP_HISTORY_TOKENS.saturating_sub(used)
+    }
+
+    pub fn push_history(&mut self, prompt: &[TokenId], generated: &[TokenId]) -> History {
+        let start = self.history_tokens.len();
+        self.history_tokens.extend_from_slice(prompt);
+        self.history_tokens.extend_from_slice(generated);
+        History { tokens: start..self.history_tokens.len(), prompt_len: prompt.len() }
+    }
+
+    /// The prompt and the generated tokens of one of its histories.
+    pub fn history(&self, history: &History) -> (&[TokenId], &[TokenId]) {
+        self.history_tokens[history.tokens.clone()].split_at(history.prompt_len)
     }
 
     /// Asks for a sample from the row that was appended last.

@@ -129,7 +129,8 @@ impl Chat {
         };
         let for_tools = self.tool_template.as_ref().filter(|_| request.tools.is_some());
         let Some(template) = for_tools.or(self.template.as_ref()) else {
-            let problem = "need a chat template, and this model has none; send a plain prompt instead";
+            let problem =
+                "need a chat template, and this model has none; send a plain prompt instead";
             return Err(RequestError::invalid(Part::Prompt, problem));
         };
         if request.tools.is_some() && calls.is_none() {

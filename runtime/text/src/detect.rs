@@ -104,7 +104,8 @@ fn turn_with_call(template: &ChatTemplate) -> Option<String> {
 
 fn is_read_as_call(tokenizer: &Arc<Tokenizer>, format: CallFormat, turn: &str) -> bool {
     let tools = trial_tools();
-    let mut parser = ReplyParser::tagged(tokenizer.clone(), Thinking::Off, Some(format).zip(tools.as_ref()));
+    let mut parser =
+        ReplyParser::tagged(tokenizer.clone(), Thinking::Off, Some(format).zip(tools.as_ref()));
     for token in tokenizer.encode(turn, false).unwrap_or_default() {
         parser.push(token, None);
     }

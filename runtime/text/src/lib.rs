@@ -19,7 +19,9 @@ mod vocabulary;
 pub use chat::{Chat, Prepared};
 pub use grammar::{Grammar, GrammarCost, GrammarPlan};
 pub use reply::{CallDelta, CallStart, OutputItem, ReplyDelta, ReplyParser, Stop};
-pub use request::{Call, Conversation, Message, Part, RequestError, ResponseFormat, Role, Tool, ToolChoice, Tools};
+pub use request::{
+    Call, Conversation, Message, Part, RequestError, ResponseFormat, Role, Tool, ToolChoice, Tools,
+};
 pub use settings::TokenizerSettings;
 pub use tokenizer::Tokenizer;
 pub use vocabulary::Vocabulary;

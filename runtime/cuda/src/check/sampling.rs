@@ -1,18 +1,21 @@
 //! The sampler, with each of its cuts and logits processors.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use inferrum_engine::{
-    Input, LogitRow, Penalties, RowProcessors, Sampling, Step, TokenEntry, TokenId, mask_words,
+    LogitBias, LogitRow, Penalties, RowProcessors, Sampling, Step, TokenId, mask_words,
 };
 use inferrum_model::{Kernels, Loader, Rows};
 
 use super::harness::{Depth, Harness, SLOTS, noise};
 use super::sampling_oracle::Expected;
-use crate::abi::Sampled;
+use crate::abi::{IN_PROMPT, Sampled};
+use crate::geometry::SAMPLE;
 
 const PEAKS: usize = 24;
 /// How often each case is drawn. A wrong cut changes only some of the draws.
 const DRAWS: u64 = 8;
+/// Each byte of the token counts starts as this, as if earlier sequences had used the slots.
+const STALE: u8 = 1;
 
 const GREEDY: Sampling = Sampling::GREEDY;
 const WARM: Sampling = Sampling { temperature: 1.0, ..GREEDY };
@@ -33,8 +36,10 @@ enum Logits {
 #[derive(Debug, Clone, Copy)]
 enum Processing {
     None,
-    /// A mask, a bias and penalties, after a last sample that is this peak.
-    After(usize),
+    /// A mask and biases.
+    Biased,
+    /// Those and penalties. The first draw brings a history, and each token that is drawn counts.
+    Penalized,
     MaskAll,
     /// No logits processor, and this peak is to be reported whatever is drawn.
     Target(usize),
@@ -46,7 +51,8 @@ const QUICK: &[Case] = &[
     (Logits::Flat, Processing::None, Sampling { logprobs: Some(3), ..GREEDY }),
     (Logits::Flat, Processing::None, WARM),
     (Logits::Peaked, Processing::None, Sampling { temperature: 1.5, top_k: 9, top_p: 0.8, ..WARM }),
-    (Logits::Peaked, Processing::After(1), Sampling { min_p: 0.3, logprobs: Some(0), ..WARM }),
+    (Logits::Peaked, Processing::Biased, Sampling { min_p: 0.3, logprobs: Some(0), ..WARM }),
+    (Logits::Peaked, Processing::Penalized, GREEDY),
     (Logits::Peaked, Processing::Target(5), Sampling { logprobs: Some(1), ..GREEDY }),
     (Logits::With(f32::NAN), Processing::None, WARM),
 ];
@@ -63,9 +69,9 @@ const THOROUGH: &[Case] = &[
     (Logits::Peaked, Processing::None, Sampling { min_p: 0.2, top_p: 0.7, ..WARM }),
     (Logits::Flat, Processing::None, Sampling { top_k: 50, logprobs: Some(20), ..WARM }),
     (Logits::Flat, Processing::None, Sampling { top_k: 7000, top_p: 0.9, ..WARM }),
-    (Logits::Peaked, Processing::After(1), Sampling { logprobs: Some(2), ..WARM }),
-    (Logits::Peaked, Processing::After(3), WARM),
-    (Logits::Peaked, Processing::After(3), GREEDY),
+    (Logits::Peaked, Processing::Penalized, Sampling { logprobs: Some(2), ..WARM }),
+    (Logits::Peaked, Processing::Penalized, Sampling { top_k: 3, ..WARM }),
+    (Logits::With(f32::NAN), Processing::Penalized, GREEDY),
     (Logits::Peaked, Processing::MaskAll, WARM),
     (Logits::With(f32::INFINITY), Processing::None, GREEDY),
     (Logits::With(f32::NEG_INFINITY), Processing::None, WARM),
@@ -95,45 +101,68 @@ impl Logits {
     }
 }
 
+/// Masks the likeliest token, and lifts two unlikely ones.
+fn biased(step: &mut Step, vocab: usize) -> RowProcessors {
+    let banned = peak(0, vocab);
+    let mut mask = vec![u32::MAX; mask_words(vocab)];
+    mask[banned as usize / 32] ^= 1 << (banned % 32);
+    let first = step.biases.len();
+    for rank in [9, 14] {
+        step.biases.push(LogitBias { token: peak(rank, vocab), bias: 2.9 });
+    }
+    let biases = first..step.biases.len();
+    RowProcessors { mask: Some(step.push_mask(&mask)), biases, ..RowProcessors::default() }
+}
+
+/// Each part of the history is longer than a block of threads, and some tokens are in both.
+fn penalized(step: &mut Step, vocab: usize) -> RowProcessors {
+    let tokens = |filler: usize, ranks: &[usize]| {
+        let ranks = [&vec![filler; SAMPLE.threads], ranks].concat();
+        Vec::from_iter(ranks.into_iter().map(|rank| peak(rank, vocab)))
+    };
+    let history = step.push_history(&tokens(20, &[2, 9, 2, 5, 21]), &tokens(21, &[1, 20, 1]));
+    let penalties = Penalties { repetition: 3.0, presence: 0.13, frequency: 0.21 };
+    RowProcessors { penalties, history: Some(history), ..biased(step, vocab) }
+}
+
 /// Adds the case's row to the step. Its slot counts down from the last.
-fn add_case(
-    step: &mut Step,
-    (_, processing, sampling): Case,
-    vocab: usize,
-    last_samples: &mut [u32],
-) {
+fn add_case(step: &mut Step, (_, processing, sampling): Case, vocab: usize) {
     let row = step.logit_rows.len();
-    let mask = Some(step.masks.len());
     let slot = (SLOTS - 1 - row) as u32;
     let processors = match processing {
         Processing::None | Processing::Target(_) => None,
         Processing::MaskAll => {
-            step.masks.extend(vec![0; mask_words(vocab)]);
-            Some(RowProcessors { mask, ..RowProcessors::default() })
+            let mask = step.push_mask(&vec![0; mask_words(vocab)]);
+            Some(RowProcessors { mask: Some(mask), ..RowProcessors::default() })
         }
-        Processing::After(rank) => {
-            step.inputs[row] = Input::LastSample(slot);
-            last_samples[slot as usize] = peak(rank, vocab);
-            let mut words = vec![u32::MAX; mask_words(vocab)];
-            let banned = peak(0, vocab);
-            words[banned as usize / 32] ^= 1 << (banned % 32);
-            step.masks.extend(words);
-            let first = step.token_entries.len();
-            for (rank, bias, in_prompt, times_generated) in
-                [(1, 0.0, false, 1), (2, 0.0, true, 0), (9, 1.5, true, 0), (12, 1.0, false, 0)]
-            {
-                let token = peak(rank, vocab);
-                if step.token_entries[first..].iter().all(|entry| entry.token != token) {
-                    step.token_entries.push(TokenEntry { token, bias, in_prompt, times_generated });
-                }
-            }
-            let penalties = Penalties { repetition: 3.0, presence: 0.4, frequency: 0.6 };
-            Some(RowProcessors { mask, token_entries: first..step.token_entries.len(), penalties })
-        }
+        Processing::Biased => Some(biased(step, vocab)),
+        Processing::Penalized => Some(penalized(step, vocab)),
     };
     let target =
         if let Processing::Target(rank) = processing { Some(peak(rank, vocab)) } else { None };
     step.logit_rows.push(LogitRow { row, slot, sampling, processors, target });
+}
+
+/// The token counts that the row's slot must have when its first token is drawn.
+fn first_counts(step: &Step, row: &LogitRow, vocab: usize) -> Vec<u32> {
+    let Some(history) = row.processors.as_ref().and_then(|with| with.history.as_ref()) else {
+        return vec![u32::from_ne_bytes([STALE; 4]); vocab];
+    };
+    let (prompt, generated) = step.history(history);
+    let mut counts = vec![0; vocab];
+    prompt.iter().for_each(|&token| counts[token as usize] = IN_PROMPT);
+    generated.iter().for_each(|&token| counts[token as usize] += 1);
+    counts
+}
+
+fn expect_counts(harness: &Harness, row: &LogitRow, wanted: &[u32]) -> Result<()> {
+    let start = row.slot as usize * wanted.len();
+    let kernels = &harness.kernels;
+    let got = kernels.stream.read::<u32>(&kernels.token_counts, start..start + wanted.len())?;
+    if let Some(token) = got.iter().zip(wanted).position(|(got, wanted)| got != wanted) {
+        bail!("the count of the token {token} is {:#x}, not {:#x}", got[token], wanted[token]);
+    }
+    Ok(())
 }
 
 pub(super) fn sample(harness: &mut Harness) -> Result<()> {
@@ -150,31 +179,49 @@ pub(super) fn sample(harness: &mut Harness) -> Result<()> {
         logits.iter().flat_map(|row| row.iter().chain(&padding)).copied().collect();
     harness.kernels.stream.write(&rows, &buffer.memory)?;
 
+    let token_counts = &harness.kernels.token_counts;
+    harness.kernels.stream.fill(token_counts, 0..token_counts.len(), STALE)?;
+
     let mut step = harness.step_of(&[(0, cases.len())]);
-    let mut last_samples = [0; SLOTS];
-    cases.iter().for_each(|&case| add_case(&mut step, case, vocab, &mut last_samples));
-    let expect = |(logits, row): (&Vec<f32>, _)| Expected::of(logits, &step, row, &last_samples);
-    let expected: Vec<_> = logits.iter().zip(&step.logit_rows).map(expect).collect();
+    cases.iter().for_each(|&case| add_case(&mut step, case, vocab));
+    let mut counts: Vec<_> =
+        step.logit_rows.iter().map(|row| first_counts(&step, row, vocab)).collect();
+    let mut expected: Vec<_> = (0..cases.len())
+        .map(|index| Expected::of(&logits[index], &step, &step.logit_rows[index], &counts[index]))
+        .collect();
 
     for seed in 0..DRAWS {
         step.logit_rows.iter_mut().for_each(|row| row.sampling.seed = seed);
         harness.set_step(&step)?;
-        harness.kernels.stream.write(&last_samples, &harness.kernels.last_samples)?;
+        let mut wanted = [0; SLOTS];
+        harness.kernels.stream.write(&wanted, &harness.kernels.last_samples)?;
         harness.kernels.sample(&buffer)?;
 
         let results =
             harness.kernels.stream.read::<Sampled>(&harness.kernels.results, 0..cases.len())?;
-        let mut wanted = last_samples;
         for (index, row) in step.logit_rows.iter().enumerate() {
             let got = results[index].decode();
-            if row.target.is_none() {
-                wanted[row.slot as usize] = got.as_ref().map_or(0, |sample| sample.token);
-            }
+            let token = got.as_ref().map_or(0, |sample| sample.token);
             let draw = row.sampling.draw(step.positions[index]).into();
             expected[index].judge(got, draw).with_context(|| format!("with {:?}", cases[index]))?;
+            if row.target.is_none() {
+                wanted[row.slot as usize] = token;
+            }
+            if let (_, Processing::Penalized, _) = cases[index] {
+                counts[index][token as usize] += 1;
+                expected[index] = Expected::of(&logits[index], &step, row, &counts[index]);
+            }
         }
         let kept = harness.kernels.stream.read::<u32>(&harness.kernels.last_samples, 0..SLOTS)?;
         ensure!(kept == wanted, "the slots' last samples are {kept:?}, not {wanted:?}");
+
+        // The later draws rely on the counts that the device keeps.
+        for processors in step.logit_rows.iter_mut().filter_map(|row| row.processors.as_mut()) {
+            processors.history = None;
+        }
+    }
+    for ((row, counts), case) in step.logit_rows.iter().zip(&counts).zip(&cases) {
+        expect_counts(harness, row, counts).with_context(|| format!("with {case:?}"))?;
     }
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! What a sampler may answer, worked out by sorting.
 
 use anyhow::{Context, Result, bail, ensure};
-use inferrum_engine::{
-    Input, LogitRow, Logprobs, Penalties, Sample, Sampling, Step, TokenEntry, TokenId,
-};
+use inferrum_engine::{LogitRow, Logprobs, Penalties, Sample, Sampling, Step, TokenId};
+
+use crate::abi::IN_PROMPT;
 
 /// How far outside a token's share of the whole weight its draw may lie.
 const DRAW_ERROR: f64 = 1e-4;
@@ -18,8 +18,9 @@ pub(super) struct Expected {
 }
 
 impl Expected {
-    pub fn of(logits: &[f32], step: &Step, row: &LogitRow, last_samples: &[u32]) -> Self {
-        let scores = processed(logits, step, row, last_samples);
+    /// `counts` are the token counts of the row's slot.
+    pub fn of(logits: &[f32], step: &Step, row: &LogitRow, counts: &[u32]) -> Self {
+        let scores = processed(logits, step, row, counts);
         let has_answer = logits.iter().all(|logit| logit.is_finite())
             && scores.iter().any(|score| score.is_finite());
         let log_sum = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
@@ -67,7 +68,7 @@ impl Expected {
     }
 }
 
-fn processed(logits: &[f32], step: &Step, row: &LogitRow, last_samples: &[u32]) -> Vec<f64> {
+fn processed(logits: &[f32], step: &Step, row: &LogitRow, counts: &[u32]) -> Vec<f64> {
     let Some(processors) = &row.processors else {
         return logits.iter().map(|&logit| logit.into()).collect();
     };
@@ -79,16 +80,12 @@ fn processed(logits: &[f32], step: &Step, row: &LogitRow, last_samples: &[u32]) 
         {
             return f64::NEG_INFINITY;
         }
-        let entry = step.token_entries[processors.token_entries.clone()]
-            .iter()
-            .find(|entry| entry.token == token);
-        let TokenEntry { bias, in_prompt, times_generated, .. } =
-            entry.copied().unwrap_or_default();
-        let is_input = step.inputs[row.row] == Input::LastSample(row.slot)
-            && last_samples[row.slot as usize] == token;
-        let times = times_generated + u32::from(is_input);
+        let mut biases = step.biases[processors.biases.clone()].iter();
+        let bias = biases.find(|entry| entry.token == token).map_or(0.0, |entry| entry.bias);
+        let count = if processors.penalties.are_set() { counts[token as usize] } else { 0 };
+        let times = count & !IN_PROMPT;
         let mut score = logit + bias;
-        if in_prompt || times > 0 {
+        if count != 0 {
             score *= if score > 0.0 { repetition.recip() } else { repetition };
         }
         f64::from(score - presence * times.min(1) as f32 - frequency * times as f32)

@@ -19,8 +19,8 @@ use crate::kv_cache::{KvCache, OutOfBlocks, PrefixHit, SequenceBlocks};
 use crate::running::{Outcome, Running};
 use crate::sequence::Sequence;
 use crate::{
-    BLOCK_SIZE, CacheGroup, Event, Limits, MAX_STEPS_IN_FLIGHT, Mask, Request, RequestId, Sample,
-    Slot, Step, TokenId, longest_sequence,
+    BLOCK_SIZE, CacheGroup, Event, Limits, MAX_ROW_BIASES, MAX_STEPS_IN_FLIGHT, Mask, Request,
+    RequestId, Sample, Slot, Step, TokenId, longest_sequence,
 };
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +29,8 @@ pub enum Unschedulable {
     Empty,
     #[error("the request may reach {tokens} tokens, but the KV cache holds {capacity}")]
     TooLong { tokens: usize, capacity: usize },
+    #[error("the request may bias or ban {0} tokens at once, but the limit is {MAX_ROW_BIASES}")]
+    TooManyBiases(usize),
 }
 
 pub struct Scheduler {
@@ -73,6 +75,9 @@ impl Scheduler {
         let tokens = request.prompt.len().saturating_add(request.max_tokens);
         if tokens > self.capacity {
             return Err(Unschedulable::TooLong { tokens, capacity: self.capacity });
+        }
+        if request.max_row_biases() > MAX_ROW_BIASES {
+            return Err(Unschedulable::TooManyBiases(request.max_row_biases()));
         }
         let cached = self.cache.lookup(&request.prompt).num_tokens;
         let expected_reuse = cached.max(self.shared_with_queue(&request.prompt));

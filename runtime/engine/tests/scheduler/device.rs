@@ -1,6 +1,7 @@
 //! A stand-in device whose "KV" is a digest of the tokens so far. A sequence that reads a wrong,
 //! stale or unwritten slot of any cache group is caught, and so is a wrong input token.
 
+use std::array;
 use std::collections::{HashSet, VecDeque};
 
 use inferrum_engine::*;
@@ -15,10 +16,16 @@ fn next_token(digest: u64) -> TokenId {
     ((digest >> 40) % VOCAB) as TokenId
 }
 
+pub const REPETITION: Penalties = Penalties { repetition: 2.0, presence: 0.0, frequency: 0.0 };
+pub const FREQUENCY: Penalties = Penalties { repetition: 1.0, presence: 0.0, frequency: 1.0 };
+/// The first is the stop token of most tests, so `min_tokens` must override its bias.
+const BIASED: [TokenId; 2] = [0, 2];
+
 /// What a request asks beyond plain sampling. Each changes its tokens, unless it is applied exactly.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Extras {
-    pub penalized: bool,
+    pub penalties: Penalties,
+    pub biased: bool,
     pub min_tokens: usize,
     /// By a grammar that allows any token but the last.
     pub guided: bool,
@@ -27,19 +34,37 @@ pub struct Extras {
 
 impl Extras {
     pub fn add_to(self, request: Request) -> Request {
-        let repetition = if self.penalized { 2.0 } else { 1.0 };
-        let penalties = Penalties { repetition, ..Penalties::default() };
+        let biases = BIASED.map(|token| (token, 1.0));
+        let biases = if self.biased { &biases[..] } else { &[] };
         Request {
-            logits_processors: LogitsProcessors::new(
-                penalties,
-                &[],
-                self.min_tokens,
-                &request.prompt,
-            ),
+            logits_processors: LogitsProcessors::new(self.penalties, biases, self.min_tokens),
             mask: self.guided.then(|| mask_after(*request.prompt.last().unwrap())),
             scores_prompt: self.scored,
             ..request
         }
+    }
+}
+
+/// What penalties know of a sequence, for the tokens that can be drawn.
+#[derive(Clone, Copy, Default)]
+struct TokenCounts {
+    in_prompt: [bool; VOCAB as usize],
+    times_generated: [u32; VOCAB as usize],
+}
+
+impl TokenCounts {
+    fn new(prompt: &[TokenId], generated: &[TokenId]) -> Self {
+        let times = |token| generated.iter().filter(|&&other| other as usize == token).count();
+        Self {
+            in_prompt: array::from_fn(|token| prompt.contains(&(token as TokenId))),
+            times_generated: array::from_fn(|token| times(token) as u32),
+        }
+    }
+
+    /// A number that changes with every count that these penalties depend on.
+    fn tally(&self, token: TokenId, penalties: Penalties) -> u32 {
+        let in_prompt = self.in_prompt[token as usize] && penalties.repetition != 1.0;
+        u32::from(in_prompt) + u32::from(penalties.are_set()) * self.times_generated[token as usize]
     }
 }
 
@@ -79,9 +104,10 @@ pub fn expected_with(request: &Request, extras: Extras) -> Vec<TokenId> {
     let mut digest = request.prompt.iter().fold(0, |digest, &token| extend(digest, token));
     let mut output = Vec::new();
     while output.len() < request.max_tokens {
+        let counts = TokenCounts::new(&request.prompt, &output);
         let tally = |token| {
-            let times = output.iter().filter(|&&other| other == token).count() as u32;
-            u32::from(extras.penalized) * (times + u32::from(request.prompt.contains(&token)))
+            counts.tally(token, extras.penalties)
+                + u32::from(extras.biased && BIASED.contains(&token))
         };
         let is_banned = |token| {
             extras.guided && output.last().or(request.prompt.last()) == Some(&token)
@@ -118,17 +144,28 @@ fn blocks_of(step: &Step) -> impl Iterator<Item = BlockId> {
     step.cache_groups.iter().flat_map(|tables| tables.blocks.iter().copied())
 }
 
+fn processors_in(step: &Step) -> impl Iterator<Item = &RowProcessors> {
+    step.logit_rows.iter().filter_map(|row| row.processors.as_ref())
+}
+
+pub fn histories_in(step: &Step) -> impl Iterator<Item = &History> {
+    processors_in(step).filter_map(|processors| processors.history.as_ref())
+}
+
 pub struct Device {
     /// A recompute under a grammar may stop short of its last token, while that lacks its mask.
     pub has_guided: bool,
     /// A prompt that is let in during an import may be unfinished when that falls back.
     pub has_imports: bool,
+    /// A prompt may stop short of its last token, while a step has no room for its history.
+    pub has_long_histories: bool,
     limits: Limits,
     in_flight: VecDeque<Step>,
     /// A window is at least 2, since each digest is made from the one before.
     groups: Vec<CacheGroup>,
     kv: Vec<Option<Kv>>,
     last_samples: Vec<Option<TokenId>>,
+    token_counts: Vec<Option<TokenCounts>>,
 }
 
 impl Device {
@@ -136,11 +173,13 @@ impl Device {
         Self {
             has_guided: false,
             has_imports: false,
+            has_long_histories: false,
             limits,
             groups: groups.to_vec(),
             in_flight: VecDeque::new(),
             kv: vec![None; limits.num_blocks * BLOCK_SIZE],
             last_samples: vec![None; limits.max_num_seqs],
+            token_counts: vec![None; limits.max_num_seqs],
         }
     }
 
@@ -206,13 +245,21 @@ impl Device {
         assert!(self.in_flight.len() < MAX_STEPS_IN_FLIGHT);
         assert!(step.num_tokens() <= self.limits.max_num_batched_tokens);
         assert!(step.spans.len().max(step.logit_rows.len()) <= self.limits.max_num_seqs);
-        assert!(step.token_entries.len() <= MAX_STEP_TOKEN_ENTRIES);
+        assert!(processors_in(step).all(|row| row.biases.len() <= MAX_ROW_BIASES));
+        let history_len = step.history_tokens.len();
+        assert!(
+            history_len <= MAX_STEP_HISTORY_TOKENS
+                || histories_in(step).any(|history| history.tokens.len() == history_len)
+        );
         let prompt_chunks_before_last =
             step.spans.iter().rev().skip(1).filter(|span| {
                 !step.logit_rows.iter().any(|logits| logits.row == span.rows.end - 1)
             });
         assert!(
-            self.has_guided || self.has_imports || prompt_chunks_before_last.count() == 0,
+            self.has_guided
+                || self.has_imports
+                || self.has_long_histories
+                || prompt_chunks_before_last.count() == 0,
             "an unfinished prompt went first"
         );
 
@@ -278,28 +325,36 @@ impl Device {
         let sample = |logits: &LogitRow| {
             let kv_in =
                 |tables: &GroupTables| self.kv[tables.kv_slots[logits.row] as usize].unwrap();
-            let Kv { token: input, digest, .. } = kv_in(&step.cache_groups[0]);
+            let Kv { digest, .. } = kv_in(&step.cache_groups[0]);
             assert!(step.cache_groups.iter().all(|tables| kv_in(tables).digest == digest));
             if let Some(target) = logits.target {
                 return Some(score(digest, target));
             }
             let processors = logits.processors.clone().unwrap_or_default();
-            let entry = |token| {
-                let mut entries = step.token_entries[processors.token_entries.clone()].iter();
-                entries.find(|entry| entry.token == token).copied().unwrap_or_default()
+            let slot = logits.slot as usize;
+            if let Some(history) = &processors.history {
+                let (prompt, generated) = step.history(history);
+                self.token_counts[slot] = Some(TokenCounts::new(prompt, generated));
+            }
+            let counts = match processors.penalties.are_set() {
+                true => self.token_counts[slot].as_mut().expect("the slot has had no history"),
+                false => &mut TokenCounts::default(),
             };
-            let tally = |token| {
-                let unlisted = token == input && step.inputs[logits.row] != Input::Token(input);
-                let times = entry(token).times_generated + u32::from(unlisted);
-                u32::from(processors.penalties.repetition != 1.0)
-                    * (times + u32::from(entry(token).in_prompt))
+            let bias = |token| {
+                let biases = step.biases[processors.biases.clone()].iter();
+                let mut biases = biases.filter(|entry| entry.token == token);
+                let bias = biases.next().map_or(0.0, |entry| entry.bias);
+                assert_eq!(biases.next(), None, "a token has two biases");
+                bias
             };
+            let tally = |token| counts.tally(token, processors.penalties) + bias(token) as u32;
             let is_banned = |token| {
-                entry(token).bias < 0.0
+                bias(token) == f32::NEG_INFINITY
                     || processors.mask.is_some_and(|at| step.masks[at] >> token & 1 == 0)
             };
             let token = draw(digest, tally, is_banned);
-            self.last_samples[logits.slot as usize] = Some(token);
+            self.last_samples[slot] = Some(token);
+            counts.times_generated[token as usize] += 1;
             Some(Sample { token, logprobs: None })
         };
         step.logit_rows.iter().map(sample).collect()

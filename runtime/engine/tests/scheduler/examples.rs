@@ -135,24 +135,3 @@ fn what_could_never_end_is_refused() {
     assert_eq!(scheduler.add(2, request([1], 0)), Err(Unschedulable::Empty));
     assert_eq!(scheduler.add(3, request(0..30, 2)), Ok(()));
 }
-
-#[test]
-fn a_request_whose_token_entries_do_not_fit_a_step_waits_for_one_with_room() {
-    let limits = Limits {
-        num_blocks: 8,
-        max_num_seqs: 4,
-        max_num_batched_tokens: 64,
-        prefix_caching: false,
-    };
-    let biases: Vec<_> = (0..150_000).map(|token| (token, 0.0)).collect();
-    let plain = request([1, 2, 3], 2);
-    let heavy = Request {
-        logits_processors: LogitsProcessors::new(Penalties::default(), &biases, 0, &[]),
-        ..plain.clone()
-    };
-    let mut rig = Rig::new(limits);
-    let ids = [rig.add(heavy.clone()), rig.add(heavy)];
-    rig.run_to_end();
-    assert_eq!(rig.shapes, [vec![3, 2], vec![1], vec![1], vec![1]]);
-    assert!(ids.iter().all(|id| rig.outcomes[id].tokens == expected(&plain)));
-}

@@ -9,7 +9,9 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use crate::device::{Extras, VOCAB, expected, expected_scores, expected_with};
+use crate::device::{
+    Extras, FREQUENCY, REPETITION, VOCAB, expected, expected_scores, expected_with,
+};
 use crate::rig::{Outcome, Rig, request};
 
 /// A sequence under a window grows less, so it takes more cases to see as many preemptions.
@@ -56,9 +58,11 @@ fn with_windows() -> impl Strategy<Value = Vec<CacheGroup>> {
 }
 
 fn extras(share: f64) -> impl Strategy<Value = Extras> {
-    prop::array::uniform4(prop::bool::weighted(share)).prop_map(
-        |[penalized, long, guided, scored]| Extras {
-            penalized,
+    let penalties = prop::sample::select(&[REPETITION, FREQUENCY]);
+    (prop::array::uniform5(prop::bool::weighted(share)), penalties).prop_map(
+        |([penalized, biased, long, guided, scored], penalties)| Extras {
+            penalties: if penalized { penalties } else { Penalties::default() },
+            biased,
             min_tokens: if long { 9 } else { 0 },
             guided,
             scored,
@@ -75,7 +79,10 @@ fn kv_transfer(share: f64) -> impl Strategy<Value = Option<KvTransfer>> {
         .prop_map(|(has_one, kv_transfer)| has_one.then_some(kv_transfer))
 }
 
-fn action(share_of_extras: f64, share_of_transfers: f64) -> impl Strategy<Value = Action> {
+fn action(
+    extras: impl Strategy<Value = Extras>,
+    share_of_transfers: f64,
+) -> impl Strategy<Value = Action> {
     let own = prop::collection::vec(0..VOCAB as TokenId, 1..20);
     let add = (
         0..3_u32,
@@ -83,7 +90,7 @@ fn action(share_of_extras: f64, share_of_transfers: f64) -> impl Strategy<Value 
         own,
         1..90_usize,
         prop::bool::weighted(0.3),
-        extras(share_of_extras),
+        extras,
         kv_transfer(share_of_transfers),
     )
         .prop_map(|(family, shared, own, max_tokens, stops, extras, kv_transfer)| {
@@ -102,6 +109,7 @@ fn action(share_of_extras: f64, share_of_transfers: f64) -> impl Strategy<Value 
 fn play(limits: Limits, groups: &[CacheGroup], actions: Vec<Action>) -> Rig {
     let mut rig = Rig::with_groups(limits, groups);
     let mut answers = Vec::new();
+    let mut penalized = Vec::new();
     let mut tokens_at_cancel = HashMap::new();
     for action in actions {
         match action {
@@ -111,10 +119,12 @@ fn play(limits: Limits, groups: &[CacheGroup], actions: Vec<Action>) -> Rig {
                 let prompt = std::iter::repeat_n(family, shared).chain(own).take(capacity - 1);
                 let mut request = request(prompt, max_tokens);
                 request.max_tokens = max_tokens.min(capacity - request.prompt.len());
-                request.stop_tokens.extend(stops.then_some(0));
+                // A stop token may be listed twice.
+                request.stop_tokens = if stops { [0, 0].into() } else { [].into() };
                 let scores = expected_scores(if extras.scored { &request.prompt } else { &[] });
                 answers.push((expected_with(&request, extras), scores));
-                rig.add(extras.add_to(Request { kv_transfer, ..request }));
+                let id = rig.add(extras.add_to(Request { kv_transfer, ..request }));
+                penalized.extend(extras.penalties.are_set().then_some(id));
             }
             Action::Cancel(index) if !answers.is_empty() => {
                 let id = index.index(answers.len()) as RequestId;
@@ -139,32 +149,41 @@ fn play(limits: Limits, groups: &[CacheGroup], actions: Vec<Action>) -> Rig {
             assert!(outcome.finish.is_some());
         }
     }
+    let starts: usize = penalized.iter().map(|id| 1 + rig.outcomes[id].preemptions).sum();
+    assert!(rig.histories.concat().len() <= starts, "a history was sent twice to one slot");
     rig
 }
 
 #[test]
 fn every_request_ends_with_its_own_answer_and_no_block_leaks() {
-    explore(400, full_attention(), 0.0, 0.0);
+    explore(400, full_attention(), extras(0.0), 0.0);
 }
 
 #[test]
-fn answers_are_right_with_penalties_min_tokens_late_masks_and_scored_prompts() {
-    explore(400, full_attention(), 0.4, 0.0);
+fn answers_are_right_with_penalties_biases_min_tokens_late_masks_and_scored_prompts() {
+    explore(400, full_attention(), extras(0.4), 0.0);
+}
+
+#[test]
+fn token_counts_are_right_after_cache_hits_imports_preemptions_and_a_slots_reuse() {
+    let penalized = prop::sample::select(&[REPETITION, FREQUENCY])
+        .prop_map(|penalties| Extras { penalties, ..Extras::default() });
+    assert_many_transfers(&explore(400, full_attention(), penalized, 0.5));
 }
 
 #[test]
 fn answers_are_right_with_transfers_that_end_late_or_fail() {
-    assert_many_transfers(&explore(400, full_attention(), 0.1, 0.7));
+    assert_many_transfers(&explore(400, full_attention(), extras(0.1), 0.7));
 }
 
 #[test]
 fn under_sliding_windows_every_request_ends_with_its_own_answer_and_no_block_leaks() {
-    explore(WINDOW_CASES, with_windows(), 0.15, 0.0);
+    explore(WINDOW_CASES, with_windows(), extras(0.15), 0.0);
 }
 
 #[test]
 fn under_sliding_windows_answers_are_right_with_transfers_that_end_late_or_fail() {
-    assert_many_transfers(&explore(WINDOW_CASES, with_windows(), 0.1, 0.7));
+    assert_many_transfers(&explore(WINDOW_CASES, with_windows(), extras(0.1), 0.7));
 }
 
 #[test]
@@ -238,11 +257,11 @@ fn runner(cases: u32) -> TestRunner {
 fn explore(
     cases: u32,
     groups: impl Strategy<Value = Vec<CacheGroup>>,
-    share_of_extras: f64,
+    extras: impl Strategy<Value = Extras>,
     share_of_transfers: f64,
 ) -> Vec<Outcome> {
     let outcomes = RefCell::new(Vec::new());
-    let actions = prop::collection::vec(action(share_of_extras, share_of_transfers), 0..60);
+    let actions = prop::collection::vec(action(extras, share_of_transfers), 0..60);
     let result = runner(cases).run(&(limits(), groups, actions), |(limits, groups, actions)| {
         let limits = Limits { num_blocks: limits.num_blocks + groups.len() - 1, ..limits };
         outcomes.borrow_mut().extend(play(limits, &groups, actions).outcomes.into_values());

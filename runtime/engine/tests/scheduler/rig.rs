@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use inferrum_engine::*;
 
-use crate::device::{Device, mask_after};
+use crate::device::{Device, histories_in, mask_after};
 
 pub fn request(prompt: impl IntoIterator<Item = TokenId>, max_tokens: usize) -> Request {
     Request::greedy(prompt.into_iter().collect(), max_tokens)
@@ -36,6 +36,8 @@ pub struct Rig {
     pub outcomes: BTreeMap<RequestId, Outcome>,
     /// Rows per span, of every step so far.
     pub shapes: Vec<Vec<usize>>,
+    /// The lengths of the histories, in every step so far.
+    pub histories: Vec<Vec<usize>>,
     /// The most that have been used after any `schedule`.
     pub peak_blocks: usize,
     /// Makes every logit row of the next completed step non-finite.
@@ -57,6 +59,7 @@ impl Rig {
             scheduler: Scheduler::new(limits, groups),
             outcomes: BTreeMap::new(),
             shapes: Vec::new(),
+            histories: Vec::new(),
             peak_blocks: 0,
             poison: false,
             waiting: BTreeSet::new(),
@@ -70,6 +73,7 @@ impl Rig {
         let id = self.outcomes.len() as RequestId;
         self.guided.extend(request.mask.is_some().then_some((id, None)));
         self.device.has_guided = !self.guided.is_empty();
+        self.device.has_long_histories |= request.prompt.len() > MAX_STEP_HISTORY_TOKENS / 2;
         if let Some(kv_transfer) = request.kv_transfer {
             let is_import = kv_transfer != KvTransfer::Export;
             self.device.has_imports |= is_import;
@@ -105,6 +109,7 @@ impl Rig {
         let has_work = self.scheduler.schedule(&mut step);
         if has_work {
             self.shapes.push(step.spans.iter().map(|span| span.rows.len()).collect());
+            self.histories.push(histories_in(&step).map(|history| history.tokens.len()).collect());
             self.device.submit(step);
         }
         self.peak_blocks = self.peak_blocks.max(self.scheduler.usage().used_blocks);

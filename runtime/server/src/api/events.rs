@@ -47,14 +47,21 @@ impl AsRef<[u8]> for Frame {
 type Unfinished = (Box<EventStream>, Box<Reply>);
 
 impl EventStream {
-    pub fn respond(protocol: &'static dyn Protocol, started: Started, record: Arc<Record>, in_flight: InFlight) -> Response {
+    pub fn respond(
+        protocol: &'static dyn Protocol,
+        started: Started,
+        record: Arc<Record>,
+        in_flight: InFlight,
+    ) -> Response {
         let Started { deltas, reply, prompt_bytes, collected } = started;
-        let stream = Self { protocol, deltas, prompt_bytes, _prompts: collected, record, in_flight };
-        let frames = stream::unfold(Some((Box::new(stream), Box::new(reply))), async |unfinished| {
-            let (stream, reply) = unfinished?;
-            let (frame, unfinished) = stream.next_frame(reply).await;
-            Some((Ok::<_, Infallible>(frame), unfinished))
-        });
+        let stream =
+            Self { protocol, deltas, prompt_bytes, _prompts: collected, record, in_flight };
+        let frames =
+            stream::unfold(Some((Box::new(stream), Box::new(reply))), async |unfinished| {
+                let (stream, reply) = unfinished?;
+                let (frame, unfinished) = stream.next_frame(reply).await;
+                Some((Ok::<_, Infallible>(frame), unfinished))
+            });
         let headers = [
             (header::CONTENT_TYPE, "text/event-stream"),
             (header::CACHE_CONTROL, "no-cache"),

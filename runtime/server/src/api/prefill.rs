@@ -74,7 +74,11 @@ fn start(
         ..inferrum_engine::Request::greedy(tokens, 1)
     };
     drop(body.charge);
-    let slot = QueueSlot::reserve(&account, &inferrum_engine::Request::waiting_bytes(std::slice::from_ref(&request)))?.remove(0);
+    let slot = QueueSlot::reserve(
+        &account,
+        &inferrum_engine::Request::waiting_bytes(std::slice::from_ref(&request)),
+    )?
+    .remove(0);
     let (reply, pieces) = mpsc::channel(1);
     let export =
         exporter.export(&body.bytes, first_block, model.engine.submit(request, slot, None), reply);

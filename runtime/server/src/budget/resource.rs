@@ -19,8 +19,13 @@ pub enum Resource {
 }
 
 impl Resource {
-    pub(super) const ALL: [Self; 5] =
-        [Self::QueuedChoices, Self::QueuedBytes, Self::GrammarBytes, Self::CollectedBytes, Self::UnreadBytes];
+    pub(super) const ALL: [Self; 5] = [
+        Self::QueuedChoices,
+        Self::QueuedBytes,
+        Self::GrammarBytes,
+        Self::CollectedBytes,
+        Self::UnreadBytes,
+    ];
 
     /// How much of what a request holds counts against the budget.
     pub(super) fn counted(self, held: usize) -> usize {

@@ -67,8 +67,8 @@ impl Generation {
                     }
                     deltas.send(delta)?;
                     if let Some(grammar) = &mut self.grammar {
- self.handle.set_mask(grammar.advance(token).await?);
-}
+                        self.handle.set_mask(grammar.advance(token).await?);
+                    }
                 }
                 (_, Event::Failed) => return Err(Failure::NonFiniteLogits),
                 (

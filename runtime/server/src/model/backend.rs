@@ -78,9 +78,12 @@ impl Backend {
         let num_blocks = match self {
             Self::Cpu => {
                 inferrum_cpu::check_supported(plan)?;
+                let slots = args.max_num_seqs.unwrap_or(self.defaults().max_num_seqs);
                 let needs = cpu_fit::Needs {
                     ranks: ranks as u64,
                     weight_bytes: plan.total_weight_bytes(ranks) as u64,
+                    token_count_bytes: inferrum_cpu::token_count_bytes(slots, plan.vocab_size)
+                        as u64,
                     requested_cache: args.kv_cache_memory_bytes,
                     useful_cache: sizing.useful_bytes(),
                 };

@@ -8,7 +8,7 @@ use sysinfo::System;
 const MIB: u64 = 1 << 20;
 /// The prefix cache grows into all that it is given, so the default is no share of a large machine.
 const DEFAULT_KV_BYTES: u64 = 4096 * MIB;
-/// What the process needs beside its weights and its KV cache.
+/// What the process needs beside its weights, its token counts and its KV cache.
 const OVERHEAD_BYTES: u64 = 200 * MIB;
 
 /// The container's memory limit, or else the machine's memory.
@@ -26,24 +26,34 @@ pub struct Needs {
     pub ranks: u64,
     /// Of all ranks together.
     pub weight_bytes: u64,
+    /// The token counts for penalties, of each rank.
+    pub token_count_bytes: u64,
     /// `--kv-cache-memory-bytes`.
     pub requested_cache: Option<u64>,
     /// The size of a useful KV cache, for which the advice leaves room.
     pub useful_cache: u64,
 }
 
+impl Needs {
+    fn bytes_before_caches(self) -> u64 {
+        let token_counts = self.token_count_bytes.saturating_mul(self.ranks);
+        self.weight_bytes.saturating_add(token_counts).saturating_add(OVERHEAD_BYTES)
+    }
+}
+
 /// The size of each rank's cache. Refuses at start-up what would otherwise be killed for its memory
 /// once the caches have filled.
 pub fn cache_bytes(needs: Needs, limit: u64) -> Result<u64> {
-    let model = needs.weight_bytes.saturating_add(OVERHEAD_BYTES);
+    let model = needs.bytes_before_caches();
     ensure!(
         model < limit,
         LoadError::Memory(format!(
-            "the model needs {} before any KV cache, and the memory limit is {}; raise it to {}MiB{}",
+            "the model needs {} before any KV cache, and the memory limit is {}; raise it to {}MiB{}{}",
             HumanBytes(model),
             HumanBytes(limit),
             sufficient_limit(needs).div_ceil(MIB),
-            if needs.ranks > 1 { ", or lower --attention-dp" } else { "" }
+            if needs.ranks > 1 { ", or lower --attention-dp" } else { "" },
+            if needs.token_count_bytes > OVERHEAD_BYTES { ", or lower --max-num-seqs" } else { "" }
         ))
     );
     let room = (limit - model) / needs.ranks;
@@ -65,15 +75,20 @@ fn sufficient_limit(needs: Needs) -> u64 {
     // By default the cache takes three quarters of its room.
     let room = needs.requested_cache.unwrap_or(needs.useful_cache.div_ceil(3).saturating_mul(4));
     let caches = room.saturating_mul(needs.ranks);
-    needs.weight_bytes.saturating_add(OVERHEAD_BYTES).saturating_add(caches)
+    needs.bytes_before_caches().saturating_add(caches)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const ONE: Needs =
-        Needs { ranks: 1, weight_bytes: 300 * MIB, requested_cache: None, useful_cache: 30 * MIB };
+    const ONE: Needs = Needs {
+        ranks: 1,
+        weight_bytes: 300 * MIB,
+        token_count_bytes: 0,
+        requested_cache: None,
+        useful_cache: 30 * MIB,
+    };
 
     fn requesting(mebibytes: u64, needs: Needs) -> Needs {
         Needs { requested_cache: Some(mebibytes * MIB), ..needs }
@@ -94,6 +109,18 @@ mod tests {
         let error = cache_bytes(large, 900 * MIB).unwrap_err().to_string();
         assert!(error.contains("needs 1000.00 MiB") && error.ends_with("to 1040MiB"), "{error}");
         assert_eq!(cache_bytes(large, 1040 * MIB).unwrap(), large.useful_cache);
+    }
+
+    #[test]
+    fn the_token_counts_of_every_rank_come_out_of_the_room() {
+        let two = Needs { ranks: 2, token_count_bytes: 40 * MIB, ..ONE };
+        assert_eq!(cache_bytes(two, 900 * MIB).unwrap(), 120 * MIB);
+        let error = cache_bytes(two, 580 * MIB).unwrap_err().to_string();
+        assert!(error.contains("needs 580.00 MiB") && error.contains("to 660MiB"), "{error}");
+
+        let many_slots = Needs { token_count_bytes: 1000 * MIB, ..ONE };
+        let error = cache_bytes(many_slots, 900 * MIB).unwrap_err().to_string();
+        assert!(error.ends_with("or lower --max-num-seqs"), "{error}");
     }
 
     #[test]

@@ -16,22 +16,63 @@ use crate::metrics::{Iteration, PerfRecord};
 /// An OpenAPI 3.1 document of every route but `/prefill`, which only other pods call.
 pub fn document() -> Value {
     let mut schemas = Schemas::new();
-    let model_id = json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
-    let after = query("after", "Leaves out the steps up to this one.", json!({"type": "integer", "minimum": 0}));
-    let drain = query("drain", "Whether reading empties the list.", json!({"type": "boolean", "default": true}));
+    let model_id =
+        json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string"}});
+    let after = query(
+        "after",
+        "Leaves out the steps up to this one.",
+        json!({"type": "integer", "minimum": 0}),
+    );
+    let drain = query(
+        "drain",
+        "Whether reading empties the list.",
+        json!({"type": "boolean", "default": true}),
+    );
     let text = json!({"text/plain": {"schema": {"type": "string"}}});
 
-    let completion = schemas.whole_or_streamed::<Envelope<CompletionChoice>, Envelope<CompletionChoice>>();
+    let completion =
+        schemas.whole_or_streamed::<Envelope<CompletionChoice>, Envelope<CompletionChoice>>();
     let chat = schemas.whole_or_streamed::<Envelope<ChatChoice>, Envelope<ChatChunkChoice>>();
     let routes = [
-        Operation::post("/v1/completions", "Continues prompts", schemas.body::<CompletionRequest>(), completion),
-        Operation::post("/v1/chat/completions", "Answers a conversation", schemas.body::<ChatRequest>(), chat),
-        Operation::post("/tokenize", "Turns a text or a conversation into tokens", schemas.body::<TokenizeRequest>(), schemas.json::<TokenizeResponse>()),
-        Operation::post("/detokenize", "Turns tokens into text", schemas.body::<DetokenizeRequest>(), schemas.json::<DetokenizeResponse>()),
+        Operation::post(
+            "/v1/completions",
+            "Continues prompts",
+            schemas.body::<CompletionRequest>(),
+            completion,
+        ),
+        Operation::post(
+            "/v1/chat/completions",
+            "Answers a conversation",
+            schemas.body::<ChatRequest>(),
+            chat,
+        ),
+        Operation::post(
+            "/tokenize",
+            "Turns a text or a conversation into tokens",
+            schemas.body::<TokenizeRequest>(),
+            schemas.json::<TokenizeResponse>(),
+        ),
+        Operation::post(
+            "/detokenize",
+            "Turns tokens into text",
+            schemas.body::<DetokenizeRequest>(),
+            schemas.json::<DetokenizeResponse>(),
+        ),
         Operation::get("/v1/models", "Lists the one model", schemas.json::<ModelList>()),
-        Operation::get("/v1/models/{id}", "Describes the model", schemas.json::<ModelCard>()).with(model_id),
-        Operation::get("/iteration_stats", "Lists the last steps", schemas.json::<Vec<Iteration>>()).with(after),
-        Operation::get("/perf_metrics", "Lists the last requests", schemas.json::<Vec<PerfRecord>>()).with(drain),
+        Operation::get("/v1/models/{id}", "Describes the model", schemas.json::<ModelCard>())
+            .with(model_id),
+        Operation::get(
+            "/iteration_stats",
+            "Lists the last steps",
+            schemas.json::<Vec<Iteration>>(),
+        )
+        .with(after),
+        Operation::get(
+            "/perf_metrics",
+            "Lists the last requests",
+            schemas.json::<Vec<PerfRecord>>(),
+        )
+        .with(drain),
         Operation::get("/health", "Succeeds if the server can take a request", json!({})).open(),
         Operation::get("/livez", "Succeeds unless the engine has failed", json!({})).open(),
         Operation::get("/version", "Gives the server's version", schemas.json::<Version>()).open(),
@@ -117,7 +158,8 @@ impl Schemas {
 
     /// Every body may also name the model.
     fn body<T: JsonSchema>(&mut self) -> Value {
-        let parts = [self.requests.subschema_for::<ModelField>(), self.requests.subschema_for::<T>()];
+        let parts =
+            [self.requests.subschema_for::<ModelField>(), self.requests.subschema_for::<T>()];
         json!({"required": true, "content": {"application/json": {"schema": {"allOf": parts}}}})
     }
 

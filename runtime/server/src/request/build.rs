@@ -39,11 +39,7 @@ pub struct ResponseOptions {
 }
 
 /// Makes one request of the engine for each choice. The choices of a prompt share it.
-pub fn build(
-    request: Tokenized,
-    first_mask: Option<&Mask>,
-    processor: &TextProcessor,
-) -> Built {
+pub fn build(request: Tokenized, first_mask: Option<&Mask>, processor: &TextProcessor) -> Built {
     let Tokenized { prompts, n, sampling, max_tokens, stream, echo, return_token_ids, .. } =
         request;
     let defaults = &processor.defaults;
@@ -87,7 +83,8 @@ pub fn build(
         }));
     }
     let reader = Reader {
-        parser: request.parser
+        parser: request
+            .parser
             .with_stop_strings(sampling.stop_strings)
             .with_min_tokens(sampling.min_tokens),
         wants_tokens: max_tokens[0] > 0,

@@ -20,7 +20,8 @@ pub fn check(schema: &Schema, text: &str) -> Result<()> {
         return Ok(());
     }
     on_large_stack(|| {
-        let reply: Value = serde_json::from_str(text).context("the reply cannot be read as JSON")?;
+        let reply: Value =
+            serde_json::from_str(text).context("the reply cannot be read as JSON")?;
         let json: Value = serde_json::from_str(&schema.json)?;
         let recursion = objects(&json) * depth(&reply);
         ensure!(recursion <= MAX_RECURSION, "the reply is nested too deeply to be checked");

@@ -71,8 +71,7 @@ impl Compiler {
     ) -> Result<Arc<Compiled>, RequestError> {
         let factory = self.factory.get_or_init(|| self.new_factory());
         let factory = factory.as_ref().map_err(|error| refusal(shape.cause, error))?;
-        let compiled =
-            on_large_stack(move || compile(shape, &self.tokenizer, factory, &may_hold));
+        let compiled = on_large_stack(move || compile(shape, &self.tokenizer, factory, &may_hold));
         let compiled = Arc::new(compiled.map_err(|error| refusal(shape.cause, error))??);
         let lexer_bytes = compiled.parser.parser.lexer_stats().num_bytes;
         let bytes = shape.schema_bytes() + compiled.shared_bytes + lexer_bytes;

@@ -59,7 +59,16 @@ impl Grammar {
     ) -> Self {
         let parser = compiled.parser.deep_clone();
         let reply = ReplyDelta::default();
-        Self { shape, compiled, tokenizer, parser, reply_parser, reply, duplicates: None, reply_bytes: 0 }
+        Self {
+            shape,
+            compiled,
+            tokenizer,
+            parser,
+            reply_parser,
+            reply,
+            duplicates: None,
+            reply_bytes: 0,
+        }
     }
 
     /// About the memory that this state holds, and that a clone of it would. It grows with the reply.
@@ -115,7 +124,10 @@ impl Grammar {
         for call in self.reply.calls() {
             let name = call.start.as_ref().map(|start| &start.name);
             let tool = self.shape.tools.iter().find(|tool| Some(&tool.name) == name);
-            backstop::check(&tool.context("the reply calls no known tool")?.arguments, &call.arguments)?;
+            backstop::check(
+                &tool.context("the reply calls no known tool")?.arguments,
+                &call.arguments,
+            )?;
         }
         match &self.shape.answer {
             _ if self.reply_parser.has_calls() => Ok(()),
@@ -151,7 +163,9 @@ impl Grammar {
         let call = delta.calls().last().and_then(|call| Some((call.start.as_ref()?, call)));
         let text = delta.text();
         let start = match call {
-            Some((start, call)) => roots.arguments.get(&start.name).zip(Some(call.arguments.as_str())),
+            Some((start, call)) => {
+                roots.arguments.get(&start.name).zip(Some(call.arguments.as_str()))
+            }
             None if self.duplicates.is_some() || text.is_empty() => None,
             None => roots.answer.as_ref().zip(Some(&*text)),
         };

@@ -112,9 +112,7 @@ fn system(request: &Conversation) -> Result<String, RequestError> {
     let variable = |name: &'static str| match request.variables.get(name) {
         None => Ok(None),
         Some(Value::String(text)) => Ok(Some(text.as_str())),
-        Some(_) => {
-            Err(RequestError::invalid(Part::TemplateVariable(name), "must be a string"))
-        }
+        Some(_) => Err(RequestError::invalid(Part::TemplateVariable(name), "must be a string")),
     };
     let effort = variable("reasoning_effort")?.unwrap_or("medium");
     if !matches!(effort, "low" | "medium" | "high") {

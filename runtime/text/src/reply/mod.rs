@@ -25,9 +25,9 @@ use inferrum_engine::{Finish, TokenId};
 
 use self::calls::Calls;
 use self::channels::Channels;
+pub use self::delta::{CallDelta, CallStart, OutputItem, ReplyDelta, Stop};
 use self::lexer::{Lexer, Symbol};
 use self::output::Output;
-pub use self::delta::{CallDelta, CallStart, OutputItem, ReplyDelta, Stop};
 use self::stops::StopStrings;
 use self::think::Think;
 pub use self::think::Thinking;

@@ -155,7 +155,10 @@ impl Tokenizer {
         let may_fit = text.len() <= self.most_bytes(limit).max(limit * GENEROUS_BYTES_PER_TOKEN);
         if may_fit && text.len() > MAX_WORD_BYTES && longest_word(text) > MAX_WORD_BYTES {
             let problem = format_args!("has a word of more than {MAX_WORD_BYTES} bytes");
-            return Err(RequestError { too_long: true, ..RequestError::invalid(Part::Prompt, problem) });
+            return Err(RequestError {
+                too_long: true,
+                ..RequestError::invalid(Part::Prompt, problem)
+            });
         }
         if self.is_far_longer(text, limit) {
             return Err(RequestError::far_too_long(limit));

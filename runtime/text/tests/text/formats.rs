@@ -24,7 +24,11 @@ fn tools_are_refused_if_the_template_writes_calls_other_than_it_says() {
         "<tool_call><function={{ f.name }}>{{ f.arguments | tojson }}</function></tool_call>",
         r#"<tool_call>{"tool": "{{ f.name }}", "input": {{ f.arguments | tojson }}}</tool_call>"#,
     ] {
-        assert_eq!(writing(call).refusal(&with_tools(json!({}))).part, inferrum_text::Part::Tools, "{call}");
+        assert_eq!(
+            writing(call).refusal(&with_tools(json!({}))).part,
+            inferrum_text::Part::Tools,
+            "{call}"
+        );
     }
 }
 

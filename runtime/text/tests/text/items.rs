@@ -43,7 +43,10 @@ fn items_come_in_the_order_in_which_they_were_written() {
     let text = format!("<think>hm</think>One{CALL}Two{CALL}{CALL}<|im_end|>");
     let reply = read(&model, stopping_at(&model, &[]), &text, Finish::Stop);
     let call = |index| format!(r#"call {index} f {{"a": 1}}"#);
-    assert_eq!(describe(&reply), ["reasoning hm", "text One", &call(0), "text Two", &call(1), &call(2)]);
+    assert_eq!(
+        describe(&reply),
+        ["reasoning hm", "text One", &call(0), "text Two", &call(1), &call(2)]
+    );
 
     let model = Model::of("harmony");
     let messages = [("commentary", "One"), ("analysis", "hm"), ("final", "Two")];
@@ -56,7 +59,8 @@ fn items_come_in_the_order_in_which_they_were_written() {
 #[test]
 fn a_reply_says_which_stop_ended_it() {
     let model = Model::of("hermes");
-    let stop = |text: &str, finish| read(&model, stopping_at(&model, &["xy", "bc"]), text, finish).stop;
+    let stop =
+        |text: &str, finish| read(&model, stopping_at(&model, &["xy", "bc"]), text, finish).stop;
     assert_eq!(stop("abcxy.", Finish::Length), Some(Stop::String("bc".to_owned())));
     assert_eq!(stop("ab!", Finish::Stop), Some(Stop::Token(model.encode("!")[0])));
     assert_eq!(stop("ab!", Finish::Length), None);
@@ -80,7 +84,8 @@ fn a_stop_string_may_spell_special_tokens() {
         ("im_end", "a\nuse b\nuser c", false),
     ] {
         let plain = ReplyParser::plain(model.tokenizer.clone());
-        for parser in [plain.with_stop_strings(vec![stop.to_owned()]), stopping_at(&model, &[stop])] {
+        for parser in [plain.with_stop_strings(vec![stop.to_owned()]), stopping_at(&model, &[stop])]
+        {
             let reply = read(&model, parser, text, Finish::Length);
             assert_eq!(reply.text(), wanted, "{stop}");
             assert_eq!(reply.stop, is_met.then(|| Stop::String(stop.to_owned())));
@@ -104,7 +109,8 @@ fn a_special_token_in_a_stop_string_leaves_no_trace_where_it_does_not_stop() {
 #[test]
 fn a_special_token_that_marks_the_structure_of_a_reply_is_no_stop() {
     let model = Model::of("harmony");
-    let text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Hi";
+    let text =
+        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Hi";
     let reply = read(&model, stopping_at(&model, &["<|end|>"]), text, Finish::Length);
     assert_eq!(describe(&reply), ["reasoning hm", "text Hi"]);
 }

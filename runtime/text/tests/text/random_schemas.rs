@@ -22,7 +22,8 @@ fn some_of(rng: &mut StdRng, keywords: Value) -> Value {
 fn scalar(rng: &mut StdRng) -> Value {
     let lows = json!([0, 0, -1, 0.1, -0.5, 9, -1e-7, 9007199254740993_i64, i64::MIN, -1e20]);
     let highs = json!([0, 1, 0.5, 9.99, 10, 1e-7, 9007199254740995_i64, u64::MAX, 1e20]);
-    let values = json!([null, true, 0, 1.5, 1234567890123456789_i64, "a", "\u{1}\"é", [1, []], {"a": 1}]);
+    let values =
+        json!([null, true, 0, 1.5, 1234567890123456789_i64, "a", "\u{1}\"é", [1, []], {"a": 1}]);
     let (types, keywords) = match rng.random_range(0..6) {
         0 | 1 => (
             json!(["number", "integer", ["integer", "null"]]),

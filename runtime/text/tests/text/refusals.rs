@@ -25,7 +25,11 @@ fn each_fault_names_its_part() {
             (json!({"tools": [named("a \"b")]}), Part::ToolName(0), "letters"),
             (json!({"tools": [named("f"), named("f")]}), Part::ToolName(1), "earlier"),
             (json!({"tools": many}), Part::Tools, "512 entries, not 513"),
-            (json!({"tools": [tool("f", json!({"type": "string"}))]}), Part::ToolParameters(0), "object"),
+            (
+                json!({"tools": [tool("f", json!({"type": "string"}))]}),
+                Part::ToolParameters(0),
+                "object",
+            ),
             (
                 json!({"tools": [named("f"), tool("g", impossible.clone())], "tool_choice": "required"}),
                 Part::ToolParameters(1),

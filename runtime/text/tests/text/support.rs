@@ -6,7 +6,8 @@ use anyhow::Result;
 use inferrum_engine::{Finish, TokenId};
 pub use inferrum_testing::{read_json, testdata, with};
 use inferrum_text::{
-    Chat, Grammar, Stop, Prepared, ReplyDelta, ReplyParser, RequestError, Tokenizer, TokenizerSettings,
+    Chat, Grammar, Prepared, ReplyDelta, ReplyParser, RequestError, Stop, Tokenizer,
+    TokenizerSettings,
 };
 use serde_json::{Value, json};
 

@@ -6,4 +6,6 @@ mod syntax;
 mod types;
 
 pub use self::body::{Body, ModelField, read_nested};
-pub(crate) use self::types::{Alternative, Container, Described, Opaque, StringOr, bounded, read_bounded};
+pub(crate) use self::types::{
+    Alternative, Container, Described, Opaque, StringOr, bounded, read_bounded,
+};

@@ -44,8 +44,12 @@ impl Described for ChatRole {
 #[serde(rename_all = "lowercase")]
 #[schemars(tag = "type")]
 enum ContentPart {
-    Text { text: String },
-    Refusal { refusal: String },
+    Text {
+        text: String,
+    },
+    Refusal {
+        refusal: String,
+    },
     #[serde(other)]
     #[schemars(skip)]
     NotText,
@@ -78,8 +82,9 @@ impl Alternative for Map<String, Value> {
 impl ChatMessage {
     /// `index` is its place in `messages`.
     pub fn convert(self, index: usize) -> Result<Message, ApiError> {
-        let invalid =
-            |field: &str, problem: &str| ApiError::invalid(&format!("messages[{index}].{field}"), problem);
+        let invalid = |field: &str, problem: &str| {
+            ApiError::invalid(&format!("messages[{index}].{field}"), problem)
+        };
         let role = match self.role.0 {
             ChatRole::System | ChatRole::Developer => Role::System,
             ChatRole::User => Role::User,
@@ -93,7 +98,9 @@ impl ChatMessage {
             Some(StringOr::Other(parts)) => {
                 let texts = parts.into_iter().enumerate().map(|(place, part)| match part {
                     ContentPart::Text { text } | ContentPart::Refusal { refusal: text } => Ok(text),
-                    ContentPart::NotText => Err(invalid(&format!("content[{place}].type"), ONLY_TEXT)),
+                    ContentPart::NotText => {
+                        Err(invalid(&format!("content[{place}].type"), ONLY_TEXT))
+                    }
                 });
                 texts.collect::<Result<Vec<_>, _>>()?.join("\n")
             }

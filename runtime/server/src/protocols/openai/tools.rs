@@ -72,9 +72,7 @@ impl Alternative for NamedToolChoice {
     const CONTAINER: Container = Container::Object;
 }
 
-pub fn convert_choice(
-    choice: StringOr<NamedToolChoice>,
-) -> Result<ToolChoice, ApiError> {
+pub fn convert_choice(choice: StringOr<NamedToolChoice>) -> Result<ToolChoice, ApiError> {
     match choice {
         StringOr::String(mode) => match mode.as_str() {
             "none" => Ok(ToolChoice::None),

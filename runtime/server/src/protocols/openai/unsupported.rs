@@ -46,9 +46,8 @@ pub fn refuse(body: &Body, n: usize) -> Result<(), ApiError> {
         ("web_search_options", json!([])),
     ] {
         let Some(value) = body.get(name) else { continue };
-        let same = |other: &Value| {
-            value == other || value.is_number() && value.as_f64() == other.as_f64()
-        };
+        let same =
+            |other: &Value| value == other || value.is_number() && value.as_f64() == other.as_f64();
         if !neutral.as_array().is_some_and(|neutral| neutral.iter().any(same)) {
             return Err(ApiError::invalid(name, "is not supported; leave it out"));
         }

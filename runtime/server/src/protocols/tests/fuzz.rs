@@ -14,9 +14,9 @@ use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
 use super::support::{body, choices, function, processor, tokenize};
-use crate::protocols::tokenize::DetokenizeRequest;
 use crate::error::ApiError;
 use crate::model::TextProcessor;
+use crate::protocols::tokenize::DetokenizeRequest;
 use crate::route::Route;
 
 const MAX_LEN: usize = 512;
@@ -93,7 +93,9 @@ fn check(bytes: &[u8]) -> [bool; 4] {
         generate(Route::Completions),
         generate(Route::Chat),
         tokenize(bytes, &PROCESSOR).map(drop),
-        body(bytes, &PROCESSOR).and_then(|body| DetokenizeRequest::parse(body)?.answer(&PROCESSOR)).map(drop),
+        body(bytes, &PROCESSOR)
+            .and_then(|body| DetokenizeRequest::parse(body)?.answer(&PROCESSOR))
+            .map(drop),
     ];
     results
         .map(|result| result.inspect_err(|error| assert!(error.status.is_client_error())).is_ok())
@@ -150,7 +152,10 @@ fn a_damaged_conversation_is_served_or_refused_by_name_in_every_format() {
                 Ok(_) => served += 1,
                 Err(error) => {
                     let field = error.param.as_deref().unwrap().split(['.', '[']).next().unwrap();
-                    assert!(valid.get(field).is_some() && !error.message.contains("panic"), "{error:?}");
+                    assert!(
+                        valid.get(field).is_some() && !error.message.contains("panic"),
+                        "{error:?}"
+                    );
                 }
             }
         }

@@ -7,14 +7,16 @@ use crate::route::Route;
 
 #[test]
 fn null_means_absent_and_other_spellings_give_the_same_prompt() {
-    let call = |arguments| json!({"id": "123456789", "function": {"name": "f", "arguments": arguments}});
+    let call =
+        |arguments| json!({"id": "123456789", "function": {"name": "f", "arguments": arguments}});
     let plain = json!({"tools": [function(json!({"name": "f"}))], "messages": [
         {"role": "system", "content": "a\nb"},
         {"role": "assistant", "content": "no"},
         {"role": "assistant", "reasoning_content": "hm", "tool_calls": vec![call(json!("{}")); 3]},
     ]});
     let nulls = json!({"name": "f", "description": null, "parameters": null, "strict": null});
-    let parts = json!([{"type": "text", "text": "a", "refusal": 1}, {"type": "refusal", "refusal": "b"}]);
+    let parts =
+        json!([{"type": "text", "text": "a", "refusal": 1}, {"type": "refusal", "refusal": "b"}]);
     let other = json!({
         "messages": [
             {"role": "developer", "content": parts, "name": null, "tool_call_id": null},

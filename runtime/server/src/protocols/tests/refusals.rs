@@ -52,7 +52,11 @@ fn a_fault_in_a_conversation_is_named_by_chat_and_by_tokenize() {
         (parts(json!([{"type": "text"}])), "messages[1].content[0].text", "is required"),
         (parts(json!([{"type": "text", "text": 1}])), "messages[1].content[0].text", "a string"),
         (message(json!({"role": "assistant", "refusal": 1})), "messages[1].refusal", "a string"),
-        (message(json!({"role": "assistant", "function_call": {}})), "messages[1].function_call", "tool_calls"),
+        (
+            message(json!({"role": "assistant", "function_call": {}})),
+            "messages[1].function_call",
+            "tool_calls",
+        ),
         (
             message(json!({"role": "user", "content": "", "tool_calls": [named("f")]})),
             "messages[1].tool_calls",
@@ -67,7 +71,11 @@ fn a_fault_in_a_conversation_is_named_by_chat_and_by_tokenize() {
         ),
         (json!({"tools": [{"type": "custom"}]}), "tools[0].type", "custom"),
         (json!({"tools": [{"function": null}]}), "tools[0].function", "is required"),
-        (json!({"tools": [function(json!({"name": "f", "strict": 1}))]}), "tools[0].function.strict", "true"),
+        (
+            json!({"tools": [function(json!({"name": "f", "strict": 1}))]}),
+            "tools[0].function.strict",
+            "true",
+        ),
         (json!({"tools": [named("a \"b")]}), "tools[0].function.name", "letters"),
         (json!({"tools": [named("f"), named("f")]}), "tools[1].function.name", "earlier"),
         (json!({"tools": many}), "tools", "512 entries, not 513"),
@@ -80,7 +88,11 @@ fn a_fault_in_a_conversation_is_named_by_chat_and_by_tokenize() {
         (json!({"parallel_tool_calls": 1}), "parallel_tool_calls", "true or false"),
         (json!({"response_format": "text"}), "response_format", "must be an object"),
         (json!({"response_format": {"type": "xml"}}), "response_format.type", "or json_schema"),
-        (json!({"response_format": {"type": "json_schema"}}), "response_format.json_schema", "required"),
+        (
+            json!({"response_format": {"type": "json_schema"}}),
+            "response_format.json_schema",
+            "required",
+        ),
         (schema(Value::Null), SCHEMA, "is required"),
         (schema(json!(true)), SCHEMA, "must be an object"),
         (json!({"chat_template_kwargs": []}), "chat_template_kwargs", "must be an object"),
@@ -112,11 +124,23 @@ fn what_the_later_stages_refuse_has_the_protocols_name() {
     for (request, param, says) in [
         (result, "messages[1].tool_call_id", "is not the id of a call"),
         (json!({"reasoning_effort": "max"}), "reasoning_effort", "low, medium or high"),
-        (json!({"chat_template_kwargs": {"current_date": 1}}), "chat_template_kwargs.current_date", "string"),
-        (json!({"tools": tools, "tool_choice": "required"}), "tools[1].function.parameters", "enforced"),
+        (
+            json!({"chat_template_kwargs": {"current_date": 1}}),
+            "chat_template_kwargs.current_date",
+            "string",
+        ),
+        (
+            json!({"tools": tools, "tool_choice": "required"}),
+            "tools[1].function.parameters",
+            "enforced",
+        ),
         (schema(json!({"type": "integr"})), SCHEMA, "integr"),
         (parts("a".repeat(MAX_LEN).into()), "messages", "the context holds"),
-        (json!({"max_tokens": 1, "max_completion_tokens": MAX_LEN}), "max_completion_tokens", "the context holds"),
+        (
+            json!({"max_tokens": 1, "max_completion_tokens": MAX_LEN}),
+            "max_completion_tokens",
+            "the context holds",
+        ),
     ] {
         assert_names(chat(&request, &processor), param, says);
     }

@@ -33,7 +33,11 @@ pub fn body(bytes: &[u8], processor: &TextProcessor) -> Result<Body, ApiError> {
 }
 
 /// What the engine would be given.
-pub fn choices(route: Route, bytes: &[u8], processor: &TextProcessor) -> Result<Vec<Request>, ApiError> {
+pub fn choices(
+    route: Route,
+    bytes: &[u8],
+    processor: &TextProcessor,
+) -> Result<Vec<Request>, ApiError> {
     let request = protocols::of(route).parse(body(bytes, processor)?)?.request;
     let (tokenized, grammar) = request::tokenize(request, processor)?;
     let account = Arc::new(Budgets::new(|_| usize::MAX)).open(|| ());

@@ -50,8 +50,14 @@ const CAUGHT_AT_START: &[Bug] = &[
     ("sample", "threadIdx.x == 0 && target == NONE", "threadIdx.x == 0"),
     ("sample", "if (row.top_p < 1) {", "if (false) {"),
     ("sample", "share >= row.min_p", "true"),
-    ("sample", "entry.times_generated += entry.token == unlisted;", ""),
-    ("sample", "last_samples[row.slot] = is_finite", "last_samples[blockIdx.x] = is_finite"),
+    ("sample", "last_samples[row.slot] = kept", "last_samples[blockIdx.x] = kept"),
+    ("sample", "counts[token] = 0;", ""),
+    ("sample", "__syncthreads();  // The prompt is marked.", ""),
+    ("sample", "__syncthreads();  // The biases are added.", ""),
+    ("sample", "count & TIMES_GENERATED", "count"),
+    ("sample", "frequency_penalty * times_generated", "frequency_penalty"),
+    ("sample", "counts[kept] += 1;", ""),
+    ("sample", "if (row.processors.has_penalties)", "if (row.has_processors)"),
 ];
 
 /// The start-up check has queries at positions 135 to 139, and 200. With this window, the first key of a tile

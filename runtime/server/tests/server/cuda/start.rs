@@ -7,8 +7,8 @@ use std::{env, fs};
 use serde_json::json;
 
 use crate::support::{
-    COMPLETIONS, Emulator, LIBRARIES, Server, edit_json, failure, real_model, small_model,
-    start_or_failure, testdata,
+    COMPLETIONS, Emulator, LIBRARIES, Server, edit_json, failure, read_json, real_model,
+    small_model, start_or_failure, testdata,
 };
 
 #[test]
@@ -186,6 +186,14 @@ fn the_cache_takes_the_rest_of_its_share_of_the_memory() {
     assert!((most - half - 0.4 * MEMORY / BLOCK_BYTES).abs() <= 1.0, "{most} and {half}");
     assert!((0.8..0.9).contains(&(most * BLOCK_BYTES / MEMORY)), "{most}");
     assert_eq!(blocks(&["--kv-cache-memory-bytes=1Gi"]), 65536.0);
+
+    // No step has more rows than tokens, so further slots add only their last sample and token counts.
+    let with_slots =
+        |slots: usize| blocks(&["--max-num-batched-tokens=32", &format!("--max-num-seqs={slots}")]);
+    let vocab_size = read_json(&model.path().join("config.json"))["vocab_size"].as_f64().unwrap();
+    let blocks_of_slots = 1000.0 * 4.0 * (1.0 + vocab_size) / BLOCK_BYTES;
+    let lost = with_slots(32) - with_slots(1032);
+    assert!((lost - blocks_of_slots).abs() <= 1.0, "{lost} blocks, not {blocks_of_slots}");
 }
 
 #[test]

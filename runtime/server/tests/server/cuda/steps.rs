@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, Emulator, Server, small_model};
+use crate::support::{COMPLETIONS, Emulator, Server, small_model, with};
 
 fn request(prompt: usize, max_tokens: usize) -> Value {
     json!({"prompt": vec![7; prompt], "max_tokens": max_tokens, "ignore_eos": true, "temperature": 0})
@@ -27,11 +27,15 @@ fn a_replayed_step_is_one_upload_one_launch_and_one_download_and_two_are_in_flig
     let (emulator, model) = (Emulator::new().traced(), small_model());
     let server = emulator.start(model.path(), &[]);
     emulator.take_calls();
-    server.reply(COMPLETIONS, &request(21, 3));
-    assert_eq!(
-        emulator.take_calls(),
-        [&SUBMIT[..], &SUBMIT, &WAIT, &SUBMIT, &WAIT, &WAIT].concat()
-    );
+    let penalties =
+        json!({"repetition_penalty": 2, "frequency_penalty": 1, "logit_bias": {"7": 1}});
+    for processors in [json!({}), penalties] {
+        server.reply(COMPLETIONS, &with(&request(21, 3), processors));
+        assert_eq!(
+            emulator.take_calls(),
+            [&SUBMIT[..], &SUBMIT, &WAIT, &SUBMIT, &WAIT, &WAIT].concat()
+        );
+    }
 }
 
 #[test]
