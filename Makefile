@@ -1,6 +1,6 @@
 # Each target does its own set-up. docs/development.md describes them.
-.PHONY: build image image-cuda emulator gpu-kit demo bench lint test test-build test-model \
-  test-emulator test-unit test-clients test-gpu-kit test-versions test-cluster
+.PHONY: build image image-cuda emulator gpu-kit demo bench fuzz lint test test-build test-model \
+  test-emulator test-unit test-fuzz test-clients test-gpu-kit test-versions test-cluster
 .NOTPARALLEL:
 
 TOOL := scripts/tool.sh
@@ -33,6 +33,9 @@ demo:
 bench: build
 	cargo build --release --locked --examples
 	e2e/bench/run.sh
+
+fuzz:
+	scripts/fuzz.sh 600
 
 lint:
 	cargo fmt --all --check
@@ -67,6 +70,9 @@ test-unit: test-model emulator
 	$(TOOL) weed version
 	runtime/text/tests/oracle/install.sh
 	cargo test --locked --workspace --tests --no-fail-fast -- --ignored
+
+test-fuzz: test-build
+	scripts/fuzz.sh 10
 
 test-clients: test-model
 	e2e/clients/test.sh $(BINARIES)/inferrum

@@ -17,5 +17,5 @@ await_lanes
 start_lane clusters "${make[@]}" test-cluster test-versions
 # Clippy holds Cargo's lock for minutes. Two slow targets go first, so that the other lane has
 # started its tests by then.
-start_lane host "${make[@]}" test-emulator test-gpu-kit lint test-unit test-clients
+start_lane host "${make[@]}" test-emulator test-gpu-kit lint test-unit test-fuzz test-clients
 await_lanes

@@ -18,7 +18,7 @@ pub mod http;
 mod logging;
 mod metrics;
 mod model;
-mod prefill;
+pub mod prefill;
 pub mod protocols;
 pub mod request;
 pub mod route;

@@ -17,7 +17,7 @@ mod tokenizer;
 mod vocabulary;
 
 pub use chat::{Chat, Prepared};
-pub use grammar::{Grammar, GrammarCost, GrammarPlan};
+pub use grammar::{Grammar, GrammarCost, GrammarPlan, InvalidReply};
 pub use reply::{CallDelta, CallStart, OutputItem, ReplyDelta, ReplyParser, Stop};
 pub use request::{
     Call, Conversation, Message, Part, RequestError, ResponseFormat, Role, Tool, ToolChoice, Tools,

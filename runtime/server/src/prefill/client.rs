@@ -136,7 +136,7 @@ impl PrefillClient {
         let num_skipped = request.first_block + skipped.len();
         let import = Import::begin(&self.identity, response?, deadline, num_skipped).await?;
         self.backoff().answered(began);
-        import.fill(pinned_blocks, blocks, checksum).await
+        import.fill(blocks, checksum, |ids, bytes| pinned_blocks.write(ids, bytes)).await
     }
 
     async fn ask(&self, id: &str, body: &[u8], deadline: &Deadline) -> Result<Response> {

@@ -1,7 +1,6 @@
 //! The decode worker's end of a transfer: blocks go into the cache as they come, and count only if
 //! all of them have come undamaged.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +11,6 @@ use tokio::time::timeout_at;
 
 use super::Identity;
 use super::wire::{self, CHECKSUM_BYTES, Checksum, PREAMBLE_BYTES};
-use crate::engine::PinnedBlocks;
 use crate::metrics::Transfer;
 
 /// The timeout starts again after this many tokens, so a prefill worker that trickles times out too.
@@ -73,12 +71,12 @@ impl<'a> Import<'a> {
         Ok(import)
     }
 
-    /// `checksum` is of the request so far.
-    pub async fn fill(
+    /// `checksum` is of the request so far. `store` gets each batch of blocks, and their bytes.
+    pub async fn fill<Stored: Future<Output = Result<()>>>(
         mut self,
-        pinned_blocks: &Arc<PinnedBlocks>,
         blocks: &[Vec<BlockId>],
         mut checksum: Checksum,
+        mut store: impl FnMut(Vec<BlockId>, Vec<u8>) -> Stored,
     ) -> Result<Transfer> {
         let start = Instant::now();
         let block_bytes = self.identity.block_bytes;
@@ -92,7 +90,7 @@ impl<'a> Import<'a> {
             }
             checksum.add(&bytes);
             total_bytes += bytes.len();
-            pinned_blocks.write(ids, bytes).await.context("its blocks cannot be stored")?;
+            store(ids, bytes).await.context("its blocks cannot be stored")?;
         }
         let is_whole = self.read(CHECKSUM_BYTES).await? == checksum.bytes();
         ensure!(is_whole && !self.has_more().await?, DAMAGED);

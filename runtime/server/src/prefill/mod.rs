@@ -5,9 +5,10 @@ mod client;
 mod export;
 mod identity;
 mod import;
-mod wire;
+pub mod wire;
 
 pub use self::client::PrefillClient;
 pub use self::export::Exporter;
 pub use self::identity::Identity;
+pub use self::import::{Deadline, Import};
 pub use self::wire::{CONTENT_TYPE, PrefillRequest, ROUTE, WireError};

@@ -14,6 +14,10 @@ const MAX_REGEX_BYTES: usize = 1 << 20;
 /// The validator may recurse through all of a schema for each level of the reply.
 const MAX_RECURSION: usize = 100_000;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the reply does not fit its schema")]
+pub struct InvalidReply;
+
 /// The errors do not quote the reply, since they are logged.
 pub fn check(schema: &Schema, text: &str) -> Result<()> {
     if schema.strictness == Strictness::Lenient {
@@ -26,7 +30,7 @@ pub fn check(schema: &Schema, text: &str) -> Result<()> {
         let recursion = objects(&json) * depth(&reply);
         ensure!(recursion <= MAX_RECURSION, "the reply is nested too deeply to be checked");
         let fits = validator(&json).is_none_or(|validator| validator.is_valid(&reply));
-        ensure!(fits, "the reply does not fit its schema");
+        ensure!(fits, InvalidReply);
         Ok(())
     })?
 }

@@ -23,6 +23,7 @@ mod size;
 mod stack;
 mod state;
 
+pub use self::backstop::InvalidReply;
 pub use self::compiler::{Compiler, GrammarCost, GrammarPlan};
 pub use self::shape::Shape;
 pub use self::state::Grammar;
