@@ -1,19 +1,15 @@
 //! Times all that a decode step does for the metrics and the records, and nothing else.
 //! Prints the median in microseconds for the number of streams that it is given.
 
-#[allow(dead_code, unused_imports, reason = "the server uses the rest")]
-#[path = "../src/metrics/mod.rs"]
-mod metrics;
-
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use inferrum::metrics::{Iteration, Metrics, Record, Stamp, StepNumber};
+use inferrum::route::Route;
 use inferrum_engine::{Span, Step, Usage};
 use inferrum_model::StepReport;
-
-use crate::metrics::{Iteration, Metrics, Record, Route, Stamp, StepNumber};
 
 const STEPS: usize = 201;
 /// Swept between steps, as a model's weights are, so that no step finds its data in a cache.

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 
 use crate::budget::{Account, Charge, OverBudget, Resource};
 use crate::ending::FinishReason;
-use crate::metrics::TokenCounts;
+use crate::token_counts::TokenCounts;
 
 /// What the allocator takes for the small strings and lists of one delta, beyond their contents.
 const ALLOCATOR_BYTES: usize = 96;

@@ -16,7 +16,7 @@ mod generation;
 mod gpu_check;
 pub mod http;
 mod logging;
-mod metrics;
+pub mod metrics;
 mod model;
 pub mod prefill;
 pub mod protocols;
@@ -24,5 +24,6 @@ pub mod request;
 pub mod route;
 mod serve;
 mod threads;
+mod token_counts;
 
 pub use self::model::TextProcessor;

@@ -8,14 +8,7 @@ use std::time::Instant;
 use super::{Metrics, Stamp};
 use crate::ending::Ending;
 use crate::route::Route;
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct TokenCounts {
-    pub prompt: usize,
-    /// Of the prompt, those found in the prefix cache.
-    pub cached: usize,
-    pub generated: usize,
-}
+use crate::token_counts::TokenCounts;
 
 /// Of KV blocks from the prefill pool, from their first byte until the last is in the cache.
 #[derive(Debug, Clone, Copy)]

@@ -20,8 +20,8 @@ use super::protocol::{Parsed, Protocol};
 use super::reply::{Encoder, ReplyContext, to_json, write_event};
 use crate::deltas::Delta;
 use crate::error::ApiError;
-use crate::metrics::TokenCounts;
 use crate::request::{Input, MaxTokens};
+use crate::token_counts::TokenCounts;
 
 const WHOLE_OBJECT: &str = "chat.completion";
 const CHUNK_OBJECT: &str = "chat.completion.chunk";

@@ -6,8 +6,8 @@ use inferrum_text::Tokenizer;
 use serde::Serialize;
 
 use crate::deltas::Delta;
-use crate::metrics::TokenCounts;
 use crate::request::{Prompt, ResponseOptions};
+use crate::token_counts::TokenCounts;
 
 /// Writes one reply in the format of its protocol.
 pub trait Encoder: Send {

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use crate::deltas::Delta;
 use crate::ending;
-use crate::metrics::TokenCounts;
 use crate::protocols::reply::{ReplyContext, write_event};
+use crate::token_counts::TokenCounts;
 
 /// The last event of every stream.
 pub const DONE: &[u8] = b"data: [DONE]\n\n";
