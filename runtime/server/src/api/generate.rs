@@ -39,8 +39,8 @@ async fn answer(
 ) -> Result<Response, ApiError> {
     let rank = http.headers().get(RANK_HEADER).cloned();
     let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
-    let starter = Starter::new(protocol, app, model, Arc::clone(&record), rank)?;
-    let started = starter.start(body, &in_flight).await?;
+    let starter = Starter::new(protocol, app, model, rank)?;
+    let started = starter.start(body, Arc::clone(&record), &in_flight).await?;
     if started.reply.is_streamed() {
         Ok(EventStream::respond(protocol, started, record, in_flight))
     } else {

@@ -29,7 +29,6 @@ pub struct Starter {
     protocol: &'static dyn Protocol,
     app: Arc<App>,
     model: Arc<Model>,
-    record: Arc<Record>,
     /// The one that the client asked for.
     rank: Option<usize>,
 }
@@ -57,15 +56,19 @@ impl Starter {
         protocol: &'static dyn Protocol,
         app: Arc<App>,
         model: Arc<Model>,
-        record: Arc<Record>,
         rank: Option<HeaderValue>,
     ) -> Result<Self, ApiError> {
         frontend(&model)?;
         let rank = rank.map(|value| parse_rank(&value, model.engine.num_ranks())).transpose()?;
-        Ok(Self { protocol, app, model, record, rank })
+        Ok(Self { protocol, app, model, rank })
     }
 
-    pub async fn start(self, body: Body, in_flight: &InFlight) -> Result<Started, ApiError> {
+    pub async fn start(
+        self,
+        body: Body,
+        record: Arc<Record>,
+        in_flight: &InFlight,
+    ) -> Result<Started, ApiError> {
         let starter = self.clone();
         let (accepted, grammar) = in_flight.run(body.work(), move || starter.accept(body)).await?;
         let grammar = match grammar {
@@ -79,8 +82,9 @@ impl Starter {
         let bytes = total_bytes(&accepted.request.prompts) * accepted.request.n;
         let account = in_flight.account.clone();
         let share = in_flight.share.clone();
-        let submit = move || self.submit(accepted, grammar, &account, &share);
-        in_flight.run(Work::Build { bytes }, submit).await
+        let submit = move || self.submit(accepted, grammar, record, &account, &share);
+        // Even an evicted request waits for this job, which would keep its record open past its reply.
+        in_flight.share.run(Work::Build { bytes }, submit).await.map_err(ApiError::internal)?
     }
 
     fn accept(&self, body: Body) -> Result<(Accepted, Option<PendingGrammar>), ApiError> {
@@ -99,10 +103,11 @@ impl Starter {
         self,
         accepted: Accepted,
         grammar: Option<CompiledGrammar>,
+        record: Arc<Record>,
         account: &Account,
         share: &Share,
     ) -> Result<Started, ApiError> {
-        let Self { app, model, record, rank, .. } = self;
+        let Self { app, model, rank, .. } = self;
         let frontend = frontend(&model)?;
         let Accepted { request, encoder, charge } = accepted;
         app.metrics.requests.tokenizations.inc_by(request.num_texts as u64);

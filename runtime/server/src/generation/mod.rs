@@ -32,7 +32,8 @@ impl Generation {
     pub async fn run(mut self, deltas: Sender) {
         let last = tokio::select! {
             biased;
-            () = deltas.closed() => return,
+            // The choice is counted before the channel closes.
+            () = deltas.closed() => return drop(self),
             last = self.all_but_last(&deltas) => last,
         };
         if last.as_ref().is_err_and(|failure| !matches!(failure, Failure::OverBudget(_))) {

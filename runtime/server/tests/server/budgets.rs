@@ -1,11 +1,13 @@
 //! When a budget runs out, its largest holder pays.
 
-use std::net::TcpStream;
+use std::io::Read;
+use std::net::{Shutdown, TcpStream};
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::support::{
-    CHAT, COMPLETIONS, Server, Wire, eventually, inferrum, long_reply, long_token_model, with,
+    CHAT, COMPLETIONS, LONG_TOKEN, Server, Wire, eventually, inferrum, long_reply,
+    long_token_model, with,
 };
 
 fn with_max_unread_bytes(size: &str) -> Server {
@@ -29,10 +31,16 @@ fn a_stream_that_is_never_read_is_cut_off_and_fails_no_other_reply() {
     eventually("it is cut off", || {
         server.reply(COMPLETIONS, &whole);
         replies += 1;
-        server.counted("aborted") == 1
+        server.counted("aborted") + server.counted("rejected") == 1
     });
-    assert!(unread.is_closed());
-    assert_eq!(["success", "rejected", "error"].map(|one| server.counted(one)), [replies, 0, 0]);
+    // It is told why if its socket still had room for that, and is otherwise disconnected.
+    unread.shutdown(Shutdown::Write).unwrap();
+    let mut received = Vec::new();
+    _ = unread.read_to_end(&mut received);
+    let received = String::from_utf8_lossy(&received);
+    let was_told = received.contains("--max-unread-bytes") && received.ends_with("\r\n0\r\n\r\n");
+    let counted = ["success", "rejected", "error"].map(|one| server.counted(one));
+    assert_eq!(counted, [replies, usize::from(was_told), 0]);
 }
 
 #[test]
@@ -85,4 +93,52 @@ fn in_a_full_queue_the_request_with_the_most_choices_makes_room_for_a_smaller_on
     drop(running);
     assert!(smaller.iter_mut().all(|connection| connection.answer().status == 200));
     assert_eq!(["success", "rejected", "error"].map(|one| server.counted(one)), [3, 2, 0]);
+}
+
+fn with_schema(schema: &Value, changes: Value) -> Value {
+    let format = json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}});
+    with(&json!({"prompt": "Hi", "max_tokens": 4, "response_format": format}), changes)
+}
+
+/// An array that no reply completes, of objects with this many properties.
+fn endless_array(properties: usize) -> Value {
+    let property = |index| (format!("property {index}"), json!({"type": "boolean"}));
+    let properties: Map<_, _> = (0..properties).map(property).collect();
+    let items = json!({"type": "object", "properties": properties, "additionalProperties": false});
+    json!({"type": "array", "items": items, "minItems": 5000})
+}
+
+#[test]
+fn the_largest_grammar_makes_room_for_smaller_ones() {
+    let server = Server::tiny(&["--max-grammar-bytes=4Mi"]);
+    let endless = json!({"max_tokens": Server::endless()["max_tokens"]});
+    let hold = |properties| {
+        let request = with_schema(&endless_array(properties), endless.clone());
+        server.send_and_hold(COMPLETIONS, &request)
+    };
+    let mut large = hold(600);
+    server.wait_for_requests(1, 0);
+
+    let mut smaller = Vec::new();
+    while server.counted("rejected") == 0 {
+        assert!(smaller.len() < 50, "the budget never runs out");
+        smaller.push(hold(100));
+        eventually("it runs, or another has ended", || {
+            let running = server.metric("vllm:num_requests_running", &[]);
+            running > smaller.len() as f64 || server.counted("rejected") > 0
+        });
+    }
+    let refusal = large.answer();
+    assert!(refusal.status == 429 && refusal.body.contains("--max-grammar-bytes"), "{refusal:?}");
+    server.wait_for_requests(smaller.len() as u32, 0);
+    assert_eq!(["rejected", "error"].map(|one| server.counted(one)), [1, 0]);
+}
+
+#[test]
+fn a_token_too_long_for_the_grammars_trie_is_in_no_mask() {
+    let server = with_max_unread_bytes("16Mi");
+    let bias = json!({"logit_bias": {LONG_TOKEN.to_string(): 100}, "return_token_ids": true});
+    let reply = server.reply(COMPLETIONS, &with_schema(&json!({"type": "string"}), bias));
+    let tokens = reply["choices"][0]["token_ids"].as_array().unwrap();
+    assert!(tokens.len() > 1 && !tokens.contains(&json!(LONG_TOKEN)), "{reply}");
 }

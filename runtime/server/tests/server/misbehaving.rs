@@ -109,7 +109,7 @@ impl Client<'_> {
             Misbehaviour::NeverReadsAWholeReply => self.never_read(COMPLETIONS, false),
             Misbehaviour::NeverReadsDetokenizedText => self.never_read("/detokenize", false),
             Misbehaviour::NeverReadsAStream => {
-                self.leave(json!({"stream": true, "n": 8, "logprobs": 20}), "");
+                self.leave(json!({"stream": true, "n": 8, "logprobs": 20, "max_tokens": 6000}), "");
             }
             Misbehaviour::LeavesAtOnce => {
                 for _ in 0..10 {

@@ -17,6 +17,8 @@ use crate::reply::ReplyParser;
 use crate::request::RequestError;
 
 const CACHE_BYTES: usize = 64 << 20;
+/// llguidance's trie holds no longer token. It is told that such a one is special, so no mask has it.
+const MAX_TOKEN_BYTES: usize = 1023;
 
 pub struct Compiler {
     tokenizer: Arc<Tokenizer>,
@@ -83,6 +85,10 @@ impl Compiler {
         ensure!(!self.stop_tokens.is_empty(), "this model has no token that ends a reply");
         let vocabulary = &self.tokenizer.vocabulary;
         let word = |token| {
+            if vocabulary.bytes(token).len() > MAX_TOKEN_BYTES {
+                return [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("[{token}]").as_bytes()]
+                    .concat();
+            }
             let is_text = !vocabulary.is_special(token) && !self.stop_tokens.contains(&token);
             let marker: &[u8] = if is_text { &[] } else { &[TokTrie::SPECIAL_TOKEN_MARKER] };
             [marker, vocabulary.bytes(token)].concat()

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use super::{copy_of_tiny_model, read_json, with};
 
 /// The tiny model's vocabulary has room for it.
-const LONG_TOKEN: u32 = 258;
+pub const LONG_TOKEN: u32 = 258;
 const TOKENS_PER_MIB: usize = 256;
 
 pub fn long_token_model() -> TempDir {

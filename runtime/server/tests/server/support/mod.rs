@@ -14,7 +14,7 @@ pub use inferrum_testing::*;
 
 pub use self::back_end::BackEnd;
 pub use self::emulator::{Emulator, LIBRARIES};
-pub use self::long_token::{long_reply, long_token_model};
+pub use self::long_token::{LONG_TOKEN, long_reply, long_token_model};
 pub use self::scripted::scripted_model;
 pub use self::server::{CHAT, COMPLETIONS, KEY, Server, value_of};
 pub use self::synthetic::{POISON, small_model, small_model_in};
