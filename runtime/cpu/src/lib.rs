@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+mod allocator;
 mod attention;
 mod communicator;
 mod device;
@@ -24,6 +25,7 @@ mod sampler;
 mod simd;
 mod token_counts;
 
+pub use allocator::return_large_blocks_when_freed;
 pub use device::{CpuDevice, Executor};
 pub use kv_cache::KvCache;
 pub use operations::check_supported;

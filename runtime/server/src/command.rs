@@ -61,6 +61,7 @@ fn exit_with_usage(error: &clap::Error) -> ! {
 fn run(command: Command) -> Result<(), Fatal> {
     match command {
         Command::Serve(args) => {
+            inferrum_cpu::return_large_blocks_when_freed();
             gpu_check::warn_of_ignored_variant();
             block_on(serve::serve(*args))
         }

@@ -58,6 +58,11 @@ impl Vocabulary {
         self.entries.get(token as usize).map_or(&[], |entry| &entry.bytes)
     }
 
+    /// The length of the text of `tokens`, without making it.
+    pub fn total_bytes(&self, tokens: &[TokenId]) -> usize {
+        tokens.iter().map(|&token| self.bytes(token).len()).sum()
+    }
+
     pub fn is_special(&self, token: TokenId) -> bool {
         self.entries.get(token as usize).is_some_and(|entry| entry.is_special)
     }

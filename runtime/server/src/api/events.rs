@@ -23,9 +23,7 @@ const USUAL_EVENT_BYTES: usize = 512;
 pub struct EventStream {
     protocol: &'static dyn Protocol,
     deltas: Deltas,
-    /// The size of the prompts that the reply repeats.
-    prompt_bytes: usize,
-    /// The charge for them.
+    /// The charge for the prompts that the reply repeats.
     _prompts: Charge,
     record: Arc<Record>,
     in_flight: InFlight,
@@ -53,9 +51,9 @@ impl EventStream {
         record: Arc<Record>,
         in_flight: InFlight,
     ) -> Response {
-        let Started { deltas, reply, prompt_bytes, collected } = started;
+        let Started { deltas, reply, collected } = started;
         let stream =
-            Self { protocol, deltas, prompt_bytes, _prompts: collected, record, in_flight };
+            Self { protocol, deltas, _prompts: collected, record, in_flight };
         let frames =
             stream::unfold(Some((Box::new(stream), Box::new(reply))), async |unfinished| {
                 let (stream, reply) = unfinished?;
@@ -97,10 +95,10 @@ impl EventStream {
     ) -> Result<Option<Box<Reply>>, ApiError> {
         while let Some(Unread { delta, mut charge }) = self.deltas.next().await? {
             if reply.repeats_prompt(&delta) {
-                let bytes = self.prompt_bytes + delta.min_json_bytes();
+                let bytes = reply.min_json_bytes(&delta);
                 let mut earlier = std::mem::take(events);
                 let encode = move || {
-                    charge.add(delta.min_json_bytes())?;
+                    charge.add(bytes)?;
                     reply.write_delta(&delta, &mut earlier);
                     Ok((earlier, reply))
                 };

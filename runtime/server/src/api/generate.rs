@@ -12,7 +12,6 @@ use super::intake::Intake;
 use super::start::{RANK_HEADER, Started, Starter};
 use super::{App, client_id};
 use crate::budget::Work;
-use crate::deltas::Delta;
 use crate::error::ApiError;
 use crate::http::REQUEST_ID;
 use crate::metrics::Record;
@@ -53,13 +52,12 @@ async fn whole_reply(
     record: Arc<Record>,
     in_flight: InFlight,
 ) -> Result<Response, ApiError> {
-    let Started { deltas, reply, prompt_bytes, mut collected } = started;
+    let Started { deltas, reply, mut collected } = started;
     let choices = deltas.whole(&mut collected).await?;
-    let min_bytes: usize = choices.iter().map(Delta::min_json_bytes).sum();
-    let work = Work::Build { bytes: min_bytes + prompt_bytes * choices.len() };
+    let bytes = choices.iter().map(|choice| reply.min_json_bytes(choice)).sum();
     let encode = move || {
         let _collected = collected;
         Ok(([(header::CONTENT_TYPE, "application/json")], reply.whole(&choices)).into_response())
     };
-    in_flight.respond(work, min_bytes, encode, move || record.set_delivered()).await
+    in_flight.respond(Work::Build { bytes }, bytes, encode, move || record.set_delivered()).await
 }

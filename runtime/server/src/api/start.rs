@@ -45,9 +45,7 @@ struct Accepted {
 pub struct Started {
     pub deltas: Deltas,
     pub reply: Reply,
-    /// The size of the prompts that the reply repeats.
-    pub prompt_bytes: usize,
-    /// Those prompts are charged to it.
+    /// The prompts that the reply repeats are charged to it.
     pub collected: Charge,
 }
 
@@ -118,8 +116,7 @@ impl Starter {
 
         drop(charge);
         let slots = QueueSlot::reserve(account, &Request::waiting_bytes(&choices))?;
-        let prompt_bytes = total_bytes(&response.prompts);
-        let collected = account.charge(Resource::CollectedBytes, prompt_bytes)?;
+        let collected = account.charge(Resource::CollectedBytes, total_bytes(&response.prompts))?;
         let tokenizer = &frontend.processor.tokenizer;
         let reply = Reply::new(encoder, &record.id, &app.name, tokenizer, response);
 
@@ -139,7 +136,7 @@ impl Starter {
             };
             app.threads.replies.spawn(generation.run(sender.clone()));
         }
-        Ok(Started { deltas, reply, prompt_bytes, collected })
+        Ok(Started { deltas, reply, collected })
     }
 }
 

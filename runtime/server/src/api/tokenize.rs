@@ -1,37 +1,47 @@
 //! The handlers of /tokenize and /detokenize.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
 
-use super::Shared;
-use super::intake::{self, Intake};
+use super::intake::Intake;
+use super::{Shared, frontend};
+use crate::budget::Work;
 use crate::error::ApiError;
-use crate::model::TextProcessor;
 use crate::protocols::Body;
 use crate::protocols::tokenize::{DetokenizeRequest, TokenizeRequest};
 
-pub async fn tokenize(app: Shared, http: Request) -> Result<Response, ApiError> {
-    answer(app, http, |body, processor| TokenizeRequest::parse(body)?.answer(processor)).await
-}
-
-pub async fn detokenize(app: Shared, http: Request) -> Result<Response, ApiError> {
-    answer(app, http, |body, processor| DetokenizeRequest::parse(body)?.answer(processor)).await
-}
-
-async fn answer<T: Serialize + 'static>(
-    State(app): Shared,
-    http: Request,
-    convert: fn(Body, &TextProcessor) -> Result<T, ApiError>,
-) -> Result<Response, ApiError> {
+pub async fn tokenize(State(app): Shared, http: Request) -> Result<Response, ApiError> {
     let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
     let work = body.work();
-    let job = move || {
-        let intake::Body { bytes, charge: _charge } = body;
-        let processor = &super::frontend(&model)?.processor;
-        let reply = convert(Body::parse(&bytes, &app.name, processor.max_len)?, processor)?;
-        Ok(Json(reply).into_response())
+    let answer = move || {
+        let _charge = body.charge;
+        let processor = &frontend(&model)?.processor;
+        let fields = Body::parse(&body.bytes, &app.name, processor.max_len)?;
+        Ok(Json(TokenizeRequest::parse(fields)?.answer(processor)?).into_response())
     };
-    in_flight.respond(work, 0, job, || ()).await
+    in_flight.respond(work, 0, answer, || ()).await
+}
+
+/// A short body can ask for a long text, so the text is measured before it is made.
+pub async fn detokenize(State(app): Shared, http: Request) -> Result<Response, ApiError> {
+    let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
+    let work = body.work();
+    let measure = {
+        let model = Arc::clone(&model);
+        move || {
+            let processor = &frontend(&model)?.processor;
+            let fields = Body::parse(&body.bytes, &app.name, processor.max_len)?;
+            let request = DetokenizeRequest::parse(fields)?;
+            Ok((request.text_bytes(processor), request, body.charge))
+        }
+    };
+    let (bytes, request, charge) = in_flight.run(work, measure).await?;
+    let answer = move || {
+        let _charge = charge;
+        Ok(Json(request.answer(&frontend(&model)?.processor)?).into_response())
+    };
+    in_flight.respond(Work::Build { bytes }, bytes, answer, || ()).await
 }

@@ -94,6 +94,14 @@ impl Reply {
         !self.context.has_begun(delta.choice) && !self.context.options.prompts.is_empty()
     }
 
+    /// The least that `delta` takes as JSON, with the prompt if it repeats that.
+    pub fn min_json_bytes(&self, delta: &Delta) -> usize {
+        let ResponseOptions { prompt_json_bytes, n, .. } = &self.context.options;
+        let repeats_prompt = self.repeats_prompt(delta);
+        let prompt_bytes = if repeats_prompt { prompt_json_bytes[delta.choice / n] } else { 0 };
+        prompt_bytes + delta.min_json_bytes()
+    }
+
     /// The JSON of a reply that is not streamed.
     pub fn whole(mut self, choices: &[Delta]) -> Vec<u8> {
         for choice in choices {

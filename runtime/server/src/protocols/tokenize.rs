@@ -101,6 +101,11 @@ impl DetokenizeRequest {
         body.take()
     }
 
+    /// The size of the text that it asks for.
+    pub fn text_bytes(&self, processor: &TextProcessor) -> usize {
+        processor.tokenizer.vocabulary.total_bytes(&self.tokens.0)
+    }
+
     pub fn answer(self, processor: &TextProcessor) -> Result<DetokenizeResponse, ApiError> {
         let Opaque(tokens) = self.tokens;
         require_tokenizer("tokens", processor)?;

@@ -10,6 +10,9 @@ use super::prompt::Prompt;
 use super::tokenize::Tokenized;
 use crate::model::TextProcessor;
 
+/// A digit and a comma.
+const MIN_ID_JSON_BYTES: usize = 2;
+
 pub struct Built {
     /// There are `n` for each prompt, in order.
     pub choices: Vec<Request>,
@@ -36,6 +39,8 @@ pub struct ResponseOptions {
     pub num_choices: usize,
     /// Empty unless the reply repeats them.
     pub prompts: Vec<Prompt>,
+    /// For each of `prompts`, the least that it adds to the JSON of a choice.
+    pub prompt_json_bytes: Vec<usize>,
 }
 
 /// Makes one request of the engine for each choice. The choices of a prompt share it.
@@ -89,6 +94,12 @@ pub fn build(request: Tokenized, first_mask: Option<&Mask>, processor: &TextProc
             .with_min_tokens(sampling.min_tokens),
         wants_tokens: max_tokens[0] > 0,
     };
+    let prompts = if echo || return_token_ids { prompts } else { Vec::new() };
+    let json_bytes = |prompt: &Prompt| {
+        let text = if echo { prompt.text_bytes(&processor.tokenizer.vocabulary) } else { 0 };
+        let ids = if return_token_ids { prompt.tokens.len() * MIN_ID_JSON_BYTES } else { 0 };
+        text + ids
+    };
     let response = ResponseOptions {
         stream,
         logprobs,
@@ -96,7 +107,8 @@ pub fn build(request: Tokenized, first_mask: Option<&Mask>, processor: &TextProc
         return_token_ids,
         n,
         num_choices: choices.len(),
-        prompts: if echo || return_token_ids { prompts } else { Vec::new() },
+        prompt_json_bytes: prompts.iter().map(json_bytes).collect(),
+        prompts,
     };
     Built { choices, reader, response }
 }

@@ -1,6 +1,7 @@
 //! A prompt as tokens, and the checks of those.
 
 use inferrum_engine::TokenId;
+use inferrum_text::Vocabulary;
 
 use crate::error::ApiError;
 use crate::model::TextProcessor;
@@ -14,6 +15,10 @@ pub struct Prompt {
 impl Prompt {
     pub fn bytes(&self) -> usize {
         size_of_val(&self.tokens[..]) + self.text.as_ref().map_or(0, String::len)
+    }
+
+    pub fn text_bytes(&self, vocabulary: &Vocabulary) -> usize {
+        self.text.as_ref().map_or_else(|| vocabulary.total_bytes(&self.tokens), String::len)
     }
 
     /// A prompt must leave room in the context for at least one more token.

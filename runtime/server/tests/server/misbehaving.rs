@@ -23,9 +23,10 @@ const MISBEHAVING: usize = 26;
 const MIB: usize = 1 << 20;
 const MAX_UNREAD_BYTES: usize = 16 * MIB;
 const MAX_QUEUED_BYTES: usize = 32 * MIB;
+const MAX_GRAMMAR_BYTES: usize = 32 * MIB;
 const KV_CACHE_BYTES: usize = 8 * MIB;
 /// The free allowances and the buffers of the clients' connections.
-const CONNECTION_BYTES: usize = CLIENTS * 320 * 1024;
+const CONNECTION_BYTES: usize = CLIENTS * 384 * 1024;
 /// What a worker takes for a reply of 8 MiB: its text, its JSON, and a copy while that grows.
 const WORKER_BYTES: usize = 24 * MIB;
 /// How long a client that is going to leave stays first.
@@ -187,6 +188,7 @@ fn nobody_else_fails_all_are_counted_as_they_ended_and_memory_stays_within_the_b
     serve.arg("serve").arg(model.path()).env_remove("GLIBC_TUNABLES");
     serve.env("INFERRUM_MAX_UNREAD_BYTES", MAX_UNREAD_BYTES.to_string());
     serve.arg(format!("--max-queued-bytes={MAX_QUEUED_BYTES}"));
+    serve.arg(format!("--max-grammar-bytes={MAX_GRAMMAR_BYTES}"));
     serve.arg(format!("--kv-cache-memory-bytes={KV_CACHE_BYTES}"));
     // With room for all choices, a client that leaves without reading knows its outcome.
     let server = Server::spawn(serve.arg("--max-queued-requests=4096"));
@@ -226,8 +228,8 @@ fn nobody_else_fails_all_are_counted_as_they_ended_and_memory_stays_within_the_b
 
     // Heavy jobs run one on each core, and at most nine clients ask for large replies.
     let workers = thread::available_parallelism().unwrap().get().min(9);
-    let budgets = MAX_UNREAD_BYTES + MAX_QUEUED_BYTES + KV_CACHE_BYTES + CONNECTION_BYTES;
-    let limit = budgets + workers * WORKER_BYTES;
+    let budgets = MAX_UNREAD_BYTES + MAX_QUEUED_BYTES + MAX_GRAMMAR_BYTES;
+    let limit = budgets + KV_CACHE_BYTES + CONNECTION_BYTES + workers * WORKER_BYTES;
     let growth = server.peak_bytes() - idle_bytes;
     println!("resident memory grew by {} MiB, of {} MiB", growth / MIB, limit / MIB);
     assert!(growth <= limit, "{growth} bytes");
