@@ -52,8 +52,7 @@ impl EventStream {
         in_flight: InFlight,
     ) -> Response {
         let Started { deltas, reply, collected } = started;
-        let stream =
-            Self { protocol, deltas, _prompts: collected, record, in_flight };
+        let stream = Self { protocol, deltas, _prompts: collected, record, in_flight };
         let frames =
             stream::unfold(Some((Box::new(stream), Box::new(reply))), async |unfinished| {
                 let (stream, reply) = unfinished?;
