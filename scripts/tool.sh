@@ -11,7 +11,11 @@ case $tool in
   helm) package=kubernetes-helm=4.2.0 ;;
   shellcheck) package=shellcheck=0.11.0 ;;
   ruff) package=ruff=0.16.9 ;;
-  mypy) package=mypy=2.3.0 ;;
+  mypy)
+    package=mypy=2.3.0
+    # A script subclasses its models, which cannot be checked without it.
+    extras=(pydantic=2.12.5)
+    ;;
   node | npm) package=nodejs=24.16.0 ;;
   valgrind) package=valgrind=3.27.1 ;;
   weed) package=seaweedfs=4.18 ;;

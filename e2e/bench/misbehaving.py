@@ -72,7 +72,8 @@ def longest_token(server: Server) -> int:
     def length(token: int) -> int:
         return len(server.post("/detokenize", {"tokens": [token]})["prompt"])
 
-    return max(server.post("/tokenize", {"prompt": "-" * 200 + "*" * 200})["tokens"], key=length)
+    tokens: list[int] = server.post("/tokenize", {"prompt": "-" * 200 + "*" * 200})["tokens"]
+    return max(tokens, key=length)
 
 
 def misbehaviours(server: Server) -> list[Misbehaviour]:

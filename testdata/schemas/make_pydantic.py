@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes pydantic.json: the schemas that pydantic makes of everyday types, each with a valid value."""
+"""Writes pydantic.json: pydantic's schemas of everyday types, each with a valid value."""
 
 import datetime as dt
 import decimal
@@ -85,7 +85,8 @@ def main() -> None:
         adapter = pydantic.TypeAdapter(kind)
         adapter.validate_json(json.dumps(value))
         lines.append(json.dumps({"name": name, "schema": adapter.json_schema(), "value": value}))
-    pathlib.Path(__file__).with_name("pydantic.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    path = pathlib.Path(__file__).with_name("pydantic.json")
+    path.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
 if __name__ == "__main__":

@@ -251,8 +251,8 @@ DEVICE void report_logprobs(const float* logits, float max_logit, Candidate mine
   }
 }
 
-// `processed` is room for as many rows as `all_logits` has. `last_samples` and `token_counts` are by
-// slot, and last from step to step.
+// `processed` is room for as many rows as `all_logits` has. `last_samples` and `token_counts` are
+// by slot, and last from step to step.
 extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS, 1)
     sample(const LogitRow* __restrict__ rows, const u32* __restrict__ lists,
            const float* __restrict__ all_logits, float* processed, u32* last_samples,

@@ -31,7 +31,7 @@ fn refused(model: &str, changes: Value, cause: &str) {
     // One family's file starts with a byte order mark, which this drops.
     fs::write(&config, read_text(&config).unwrap()).unwrap();
     edit_json(&config, changes);
-    let error = format!("{:#}", plan(model.path()).err().expect(cause));
+    let error = format!("{:#}", plan(model.path()).expect_err(cause));
     assert!(error.contains(cause), "{error} does not say {cause}");
 }
 

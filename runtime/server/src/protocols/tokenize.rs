@@ -33,7 +33,7 @@ struct TokenizeOptions {
 #[derive(JsonSchema)]
 #[serde(untagged)]
 enum TokenizeInput {
-    Conversation(ConversationFields),
+    Conversation(Box<ConversationFields>),
     Text(TextFields),
 }
 
@@ -56,7 +56,7 @@ impl TokenizeRequest {
     pub fn parse(mut body: Body) -> Result<Self, ApiError> {
         let options = body.take()?;
         let input = match body.get("messages") {
-            Some(_) => TokenizeInput::Conversation(body.take()?),
+            Some(_) => TokenizeInput::Conversation(Box::new(body.take()?)),
             None => TokenizeInput::Text(body.take()?),
         };
         unsupported::refuse(&body, 1)?;
