@@ -181,7 +181,9 @@ impl CallSyntax {
         };
         match self.grouping {
             Grouping::List => enclose(format!("[{}]", Vec::from_iter(bodies).join(", "))),
-            _ => Vec::from_iter(bodies.map(enclose)).join(padding),
+            Grouping::Single | Grouping::TagsAroundEach => {
+                Vec::from_iter(bodies.map(enclose)).join(padding)
+            }
         }
     }
 }

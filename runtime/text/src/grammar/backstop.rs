@@ -3,9 +3,10 @@
 
 use anyhow::{Context, Result, ensure};
 use jsonschema::{PatternOptions, Validator};
+use jsonschema_regex::is_valid_ecma_regex;
 use serde_json::Value;
 
-use super::schema::Strictness;
+use super::schema::{EXACT_FLOAT_DIGITS, Strictness};
 use super::shape::Schema;
 use super::stack::on_large_stack;
 
@@ -20,7 +21,9 @@ pub struct InvalidReply;
 
 /// The errors do not quote the reply, since they are logged.
 pub fn check(schema: &Schema, text: &str) -> Result<()> {
-    if schema.strictness == Strictness::Lenient {
+    // The validator would round a long multiple to a number that is none.
+    let may_be_rounded = schema.json.contains("\"multipleOf\"") && has_long_number(text);
+    if schema.strictness == Strictness::Lenient || may_be_rounded {
         return Ok(());
     }
     on_large_stack(|| {
@@ -38,12 +41,27 @@ pub fn check(schema: &Schema, text: &str) -> Result<()> {
 /// None if the schema breaks the standard in a way that the grammar forgives, as OpenAPI's do, or
 /// has a very large pattern. The grammar alone then decides.
 fn validator(schema: &Value) -> Option<Validator> {
+    if has_foreign_pattern(schema) {
+        return None;
+    }
     let options = jsonschema::options()
         .should_validate_formats(true)
         .without_content_media_type_support("application/json")
         .without_content_encoding_support("base64")
         .with_pattern_options(PatternOptions::fancy_regex().size_limit(MAX_REGEX_BYTES));
     options.build(schema).ok()
+}
+
+/// Whether a pattern is not JavaScript's. The validator would misread `[[:alpha:]]`, for example.
+fn has_foreign_pattern(json: &Value) -> bool {
+    let of_keys = json["patternProperties"].as_object().into_iter().flat_map(|rules| rules.keys());
+    let mut patterns = of_keys.map(String::as_str).chain(json["pattern"].as_str());
+    patterns.any(|it| !is_valid_ecma_regex(it)) || children(json).any(has_foreign_pattern)
+}
+
+fn has_long_number(text: &str) -> bool {
+    let mut numbers = text.split(|character: char| !matches!(character, '0'..='9' | '.'));
+    numbers.any(|number| number.bytes().filter(u8::is_ascii_digit).count() > EXACT_FLOAT_DIGITS)
 }
 
 fn children(json: &Value) -> impl Iterator<Item = &Value> {

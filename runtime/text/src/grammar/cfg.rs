@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use inferrum_engine::TokenId;
-use llguidance::api::GrammarInit;
 use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 use llguidance::earley::lexerspec::{LexemeIdx, LexerSpec};
 use llguidance::earley::{Grammar, SymbolProps};
@@ -199,7 +198,7 @@ impl<'a> Cfg<'a> {
     }
 
     /// Leaves out the rules that can never be completed, since a mask must not lead into them.
-    pub fn finish(&self, start: Symbol, regexes: RegexBuilder) -> Result<GrammarInit> {
+    pub fn finish(&self, start: Symbol, regexes: RegexBuilder) -> Result<(Grammar, LexerSpec)> {
         let productive = self.productive();
         let mut lexer = LexerSpec::new()?;
         lexer.regex_builder = regexes;
@@ -228,7 +227,7 @@ impl<'a> Cfg<'a> {
                 grammar.add_rule(translated[&symbol], parts)?;
             }
         }
-        Ok(GrammarInit::Internal(grammar, lexer))
+        Ok((grammar, lexer))
     }
 }
 

@@ -3,13 +3,16 @@
 use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
+use llguidance::api::{GrammarInit, ParserLimits};
+use llguidance::earley::lexerspec::LexerSpec;
 use llguidance::{ParserFactory, TokenParser, panic_utils};
 use serde_json::{Value, json};
 
 use super::duplicates::Roots;
 use super::frame::Frame;
 use super::fuel::Fuel;
+use super::regexes::COST_PER_FUEL;
 use super::schema::{JsonGrammar, Root, Strictness};
 use super::shape::{Schema, Shape};
 use crate::Tokenizer;
@@ -50,17 +53,21 @@ pub fn compile(
     let mut json = JsonGrammar::new(&fuel).map_err(refuse_all)?;
 
     let mut add = |schema: &Schema, restriction| {
-        add_schema(&mut json, schema, restriction).map_err(|error| refusal(schema.part, error))
+        let root = add_schema(&mut json, schema, restriction);
+        root.or_else(|error| give_up(&mut json, schema, error))
     };
-    let answer = shape.answer_schema().map(|it| add(it, answer_restriction(shape))).transpose()?;
+    let mut answer =
+        shape.answer_schema().map(|it| add(it, answer_restriction(shape))).transpose()?;
     let arguments = shape.tools.iter().map(|tool| add(&tool.arguments, None));
-    let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
+    let mut arguments = arguments.collect::<Result<Vec<_>, _>>()?;
 
     let productive = json.cfg.productive();
     let tool_schemas = shape.tools.iter().map(|tool| &tool.arguments);
     let schemas = shape.answer_schema().into_iter().chain(tool_schemas);
-    for (schema, &root) in schemas.zip(answer.iter().chain(&arguments)) {
-        json.check_satisfiable(root, &productive).map_err(|error| refusal(schema.part, error))?;
+    for (schema, root) in schemas.zip(answer.iter_mut().chain(&mut arguments)) {
+        if let Err(error) = json.check_satisfiable(*root, &productive) {
+            *root = give_up(&mut json, schema, error)?;
+        }
     }
     // If there is one schema, a limit that llguidance meets can only be about that.
     let part = match (shape.answer_schema(), shape.tools.as_slice()) {
@@ -73,14 +80,24 @@ pub fn compile(
 }
 
 fn add_schema(json: &mut JsonGrammar, schema: &Schema, restriction: Option<Value>) -> Result<Root> {
-    let value = serde_json::from_str(&schema.json)?;
-    // A tool that is not strict promises nothing, so a pattern that cannot be compiled, such as one
-    // with a back-reference, is no reason to refuse it.
-    let may_give_up = schema.strictness == Strictness::Lenient && schema.json.contains("\"pattern");
-    match json.add(&value, restriction.as_ref(), schema.strictness) {
-        Err(_) if may_give_up => json.add(&json!({"type": "object"}), None, schema.strictness),
-        result => result,
-    }
+    json.add(&serde_json::from_str(&schema.json)?, restriction.as_ref(), schema.strictness)
+}
+
+/// Refuses a schema for `error`, or puts any object in its place. A tool that is not strict promises
+/// nothing, so a pattern or a `not` that no grammar can follow is no reason to refuse it.
+fn give_up(
+    json: &mut JsonGrammar,
+    schema: &Schema,
+    error: anyhow::Error,
+) -> Result<Root, RequestError> {
+    let is_excused = ["\"pattern", "\"not\""].iter().any(|keyword| schema.json.contains(keyword));
+    let root = match schema.strictness {
+        Strictness::Lenient if is_excused => {
+            json.add(&json!({"type": "object"}), None, schema.strictness)
+        }
+        _ => Err(error),
+    };
+    root.map_err(|error| refusal(schema.part, error))
 }
 
 /// Where a call needs no tag, the parser takes an object that names a tool for a call. So that is
@@ -119,9 +136,12 @@ fn start_parser(
 
     let fuel = regexes.fuel;
     let mut shared_bytes = cfg.symbol_count() * BYTES_PER_SYMBOL + regexes.memory_bytes();
-    let grammar = cfg.finish(start, regexes.into_builder())?;
-    // llguidance's own two steps cannot be interrupted, so cancellation is checked before each.
+    let (grammar, lexer) = cfg.finish(start, regexes.into_builder())?;
+    // llguidance's own steps cannot be interrupted, so cancellation is checked before each.
     fuel.reserve()?;
+    guarded(|| rehearse_first_byte(&lexer, factory.limits().clone(), fuel))?;
+    fuel.reserve()?;
+    let grammar = GrammarInit::Internal(grammar, lexer);
     let mut parser = guarded(|| factory.create_parser_from_init_default(grammar))?;
     fuel.reserve()?;
     guarded(|| {
@@ -138,4 +158,20 @@ fn start_parser(
         duplicates = Some(Roots { nodes, answer, arguments });
     }
     Ok(Compiled { parser, duplicates, shared_bytes })
+}
+
+/// llguidance bounds the work of every step of its lexer but the first, in which it searches for a
+/// match after each byte. This makes the very same search within a bound.
+fn rehearse_first_byte(lexer: &LexerSpec, mut limits: ParserLimits, fuel: &Fuel) -> Result<()> {
+    let mut automaton = lexer.to_regex_vec(&mut limits)?;
+    automaton.set_fuel(fuel.limit() as u64 * COST_PER_FUEL);
+    let start = automaton.initial_state(&lexer.all_lexemes());
+    for byte in 0..=u8::MAX {
+        automaton.transition(start, byte);
+        ensure!(
+            !automaton.has_error(),
+            "it is too hard to tell which values fit, as with a multipleOf of many digits"
+        );
+    }
+    Ok(())
 }

@@ -24,6 +24,10 @@ impl<'a> Fuel<'a> {
         Self { limit, spent: Cell::new(0), reserved: Cell::new(0), may_hold }
     }
 
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     pub fn spend(&self, units: usize) -> Result<()> {
         let spent = self.spent.get().saturating_add(units);
         ensure!(spent <= self.limit, "its subschemas combine in too many ways");

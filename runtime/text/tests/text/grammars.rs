@@ -155,6 +155,20 @@ fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_ot
 }
 
 #[test]
+fn a_loose_tool_that_a_pattern_or_a_negation_makes_impossible_takes_any_object() {
+    let model = Model::of("llama3");
+    for impossible in [
+        json!({"type": "string", "not": {}}),
+        json!({"type": "string", "pattern": "a^b"}),
+        json!({"type": "string", "pattern": "^x", "format": "date"}),
+    ] {
+        let loose = tool("f", json!({"properties": {"a": impossible}, "required": ["a"]}));
+        let request = json!({"tools": [loose], "tool_choice": "required"});
+        assert!(allows(&model, &request, r#"{"name": "f", "parameters": {"a": "y"}}"#));
+    }
+}
+
+#[test]
 fn a_completion_is_bare_json_with_bounded_white_space_and_then_only_stops() {
     let model = Model::of("harmony");
     let plan = model.chat.completion_grammar(Some(&ResponseFormat::any_object())).unwrap();

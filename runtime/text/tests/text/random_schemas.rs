@@ -29,7 +29,7 @@ fn scalar(rng: &mut StdRng) -> Value {
             json!(["number", "integer", ["integer", "null"]]),
             json!({
                 "minimum": lows, "exclusiveMinimum": lows, "maximum": highs, "exclusiveMaximum": highs,
-                "multipleOf": [1, 3, 0.5, 0.01, 0.07],
+                "multipleOf": [1, 3, 0.5, 0.01, 0.07, 1e-10, 1000, 3_600_000],
             }),
         ),
         2 => (

@@ -43,6 +43,66 @@ fn numbers_stay_within_their_bounds_also_once_they_are_rounded() {
 }
 
 #[test]
+fn a_divisor_may_be_large_or_small() {
+    let multiple = |json_type, divisor: Value| json!({"type": json_type, "multipleOf": divisor});
+    check(&[
+        (multiple("integer", json!(3_600_000)), "0 | 7200000 | -3600000", "36 | 7300000"),
+        (multiple("number", json!(86_400)), "172800", "86400.5 | 864"),
+        (multiple("integer", json!(1_000_000_000)), "0 | 12000000000", "1200000000"),
+        (multiple("integer", json!(4096)), "12288", "12289"),
+        (multiple("number", json!(1e-10)), "3 | 0.0000000007", "0.00000000007"),
+        (
+            json!({"type": "integer", "multipleOf": 1000, "minimum": 1, "maximum": 86_400_000}),
+            "1000 | 86400000",
+            "0 | 1001 | 86401000",
+        ),
+        (
+            json!({"type": "number", "multipleOf": 10_007, "minimum": -10_007.5, "maximum": 1e6}),
+            "-10007 | 0 | 990693",
+            "-20014 | 10008 | 1000700",
+        ),
+        (json!({"enum": [0, 20, 200, 2000.5], "multipleOf": 200}), "0 | 200", "20 | 2000.5"),
+        // No 64 bits hold this multiple, so a validator that rounds it must not be asked.
+        (multiple("integer", json!(101)), "1010000000000000000000101", "1010000000000000000000102"),
+    ]);
+}
+
+/// Without a limit on llguidance's first step, each of these takes minutes and gigabytes.
+#[test]
+fn a_divisor_whose_multiples_are_hard_to_find_is_refused() {
+    let model = Model::of("hermes");
+    for schema in [
+        json!({"multipleOf": 123_456_789}),
+        json!({"allOf": [{"multipleOf": 10_007}, {"multipleOf": 10_009}]}),
+        json!({"multipleOf": 99_999_989, "maximum": u64::MAX}),
+    ] {
+        for request in as_answer_and_as_tool(&json!({"properties": {"a": schema}})) {
+            let error = model.refusal(&request);
+            assert!(error.problem.contains("too hard to tell"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn each_of_as_many_numbers_as_a_request_may_have_can_have_its_own_range() {
+    let range = |at: usize| (at.to_string(), json!({"minimum": at, "maximum": 7 * at + 100}));
+    let schema = json!({"properties": Value::from_iter((0..1999).map(range))});
+    check(&[(schema, r#"{"5": 135}"#, r#"{"5": 136}"#)]);
+}
+
+#[test]
+fn the_validator_does_not_object_where_regex_dialects_differ() {
+    let pattern = |source| json!({"type": "string", "pattern": source});
+    check(&[
+        (pattern("^[[:alpha:]]{3}$"), r#""abC""#, r#""a1c""#),
+        (pattern("^[^[:space:]][a[bc]]$"), r#""xc""#, r#"" c""#),
+        (json!({"patternProperties": {"^[^[:digit:]]": false}}), r#"{"1]": 1}"#, r#"{"a": 1}"#),
+        (pattern(r"^\s\S$"), "\"\u{feff}\u{85}\"", "\"\u{85}a\" | \" \u{feff}\""),
+        (pattern(r"^\\s$"), r#""\\s""#, r#""\\ ""#),
+    ]);
+}
+
+#[test]
 fn listed_values_are_written_exactly_and_follow_the_other_keywords() {
     check(&[
         (json!({"enum": [1234567890123456789_i64]}), "1234567890123456789", "1234567890123456768"),
@@ -88,6 +148,17 @@ fn a_set_has_no_item_twice() {
     let set = |items| json!({"properties": {"a": {"uniqueItems": true, "items": items}}});
     check(&[
         (set(json!({"enum": [1, 2]})), r#"{"a": [2, 1]}"#, r#"{"a": [1, 1]}"#),
+        (set(json!({"type": "boolean"})), r#"{"a": [false, true]}"#, r#"{"a": [true, true]}"#),
+        (
+            set(json!({"type": ["integer", "null"], "minimum": -1, "exclusiveMaximum": 3})),
+            r#"{"a": [2, null, -1]}"#,
+            r#"{"a": [2, 2]} | {"a": [3]}"#,
+        ),
+        (
+            set(json!({"type": "integer", "minimum": 1, "maximum": 100, "multipleOf": 3})),
+            r#"{"a": [3, 9, 99]}"#,
+            r#"{"a": [9, 9]} | {"a": [4]}"#,
+        ),
         (
             set(json!({"type": "string"})),
             r#"{"a": ["x", "xy"], "b": ["x", "x"]}"#,
@@ -163,7 +234,7 @@ fn a_refusal_gives_the_path_of_its_keyword() {
         (json!({"items": {"pattern": "(?<=a)b"}}), "b/items/pattern, look-behind"),
         (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "b/oneOf, a value may fit"),
         (json!({"maxLength": "3"}), "b/maxLength, the value must be an integer"),
-        (json!({"const": 1.2345678901234567e30}), "b/const, an integer has more than 64 bits"),
+        (json!({"const": 1.2345678901234567e30}), "b/const, a number beyond 64 bits"),
         (json!({"type": "integer", "minimum": 0.1, "maximum": 0.9}), "b, no value fits it"),
     ] {
         let error = model.refusal(&with_schema(&in_definition(inner)));

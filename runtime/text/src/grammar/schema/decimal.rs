@@ -45,6 +45,12 @@ impl Decimal {
         self.fraction.is_empty()
     }
 
+    /// Without its fraction. None if that does not fit.
+    pub fn truncated(&self) -> Option<i128> {
+        let whole: i128 = self.whole.parse().ok()?;
+        Some(if self.is_negative { -whole } else { whole })
+    }
+
     pub fn negated(&self) -> Self {
         Self { is_negative: self.is_positive(), ..self.clone() }
     }

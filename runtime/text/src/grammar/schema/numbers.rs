@@ -13,7 +13,11 @@ const ANY_NUMBER: &str = r"-?(0|[1-9][0-9]{0,199})(\.[0-9]+)?([eE](\+?[0-9]{1,2}
 const MAX_WHOLE_DIGITS: usize = 200;
 /// A multiple stays one only if its reader keeps every digit, in an `i64` or an `f64`.
 const EXACT_INTEGER_DIGITS: usize = 18;
-const EXACT_FLOAT_DIGITS: usize = 15;
+pub const EXACT_FLOAT_DIGITS: usize = 15;
+/// A mask has to search pairs of a length and a remainder. With more remainders than this, that
+/// would be too much work, so the multiples may have any length.
+const MAX_REMAINDERS_WITH_A_LENGTH: u32 = 100;
+const MAX_LISTED_MULTIPLES: i128 = 1024;
 /// Stands in for the smallest positive `f64`, which has 324 digits.
 const SMALLEST_POSITIVE: f64 = 1e-40;
 /// The request's reader rounds the integers that 64 bits cannot hold.
@@ -61,34 +65,60 @@ impl Bound {
     }
 }
 
-/// The divisor `digits` × 10^-`scale`, of `multipleOf`.
+/// The divisor of `multipleOf`: `digits` × 10^(`zeros` - `scale`). At most one of those two is not 0.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Step {
     digits: u32,
+    zeros: u32,
     scale: u32,
 }
 
 impl Step {
     /// None if it is zero, or would overflow the 32 bits in which derivre computes remainders.
     pub fn new(divisor: &Decimal) -> Option<Self> {
-        let digits: u32 = format!("{}{}", divisor.whole, divisor.fraction).parse().ok()?;
+        let written = format!("{}{}", divisor.whole, divisor.fraction);
+        let significant = written.trim_end_matches('0');
+        let digits: u32 = significant.parse().ok()?;
+        let zeros = (written.len() - significant.len()) as u32;
         let scale = divisor.fraction.len() as u32;
-        let largest_digit = 10_u32.checked_pow(scale)?.checked_mul(9)?;
-        digits.checked_mul(10)?.checked_add(largest_digit)?;
-        (digits > 0).then_some(Self { digits, scale })
+        if digits > 1 {
+            let largest_digit = 10_u32.checked_pow(scale)?.checked_mul(9)?;
+            digits.checked_mul(10)?.checked_add(largest_digit)?;
+        }
+        Some(Self { digits, zeros, scale })
     }
 
     pub fn divides(self, number: &Decimal) -> bool {
         let scale = self.scale as usize;
         let scaled = format!("{}{:0<scale$}", number.whole, number.fraction);
+        let Some(head) = scaled.strip_suffix(&"0".repeat(self.zeros as usize)) else {
+            return number.is_zero();
+        };
         let shift_in = |rest: u32, digit: u8| (rest * 10 + u32::from(digit - b'0')) % self.digits;
-        number.fraction.len() <= scale && scaled.bytes().fold(0, shift_in) == 0
+        number.fraction.len() <= scale && head.bytes().fold(0, shift_in) == 0
+    }
+
+    /// Tells which well-formed numbers without a sign are multiples. It has a state for each
+    /// remainder, so powers of ten are matched by their spelling instead.
+    fn multiples(self) -> RegexAst {
+        let head = match (self.digits, self.scale) {
+            (1, 0) => any_digits(),
+            (1, scale) => RegexAst::Regex(format!(r"[0-9]+(\.[0-9]{{1,{scale}}})?")),
+            (digits, scale) => RegexAst::MultipleOf(digits, scale),
+        };
+        let zeros = Repeat(Box::new(Byte(b'0')), self.zeros, self.zeros);
+        Or(vec![Byte(b'0'), Concat(vec![head, zeros])])
+    }
+
+    fn integer(self) -> Option<i128> {
+        let value = 10_i128.checked_pow(self.zeros)?.checked_mul(self.digits.into());
+        value.filter(|_| self.scale == 0)
     }
 
     fn exact_whole_digits(self) -> usize {
         match self.scale {
             0 => EXACT_INTEGER_DIGITS,
-            scale => EXACT_FLOAT_DIGITS - scale as usize,
+            scale => EXACT_FLOAT_DIGITS.saturating_sub(scale as usize).max(1),
         }
     }
 }
@@ -108,6 +138,15 @@ impl Range {
             && self.steps.iter().all(|step| step.divides(number))
     }
 
+    /// Its multiples of `stride`, if no more than `limit` have to be looked at.
+    pub fn few_integers(&self, stride: i128, limit: i128) -> Option<Vec<Decimal>> {
+        let first = self.min.as_ref()?.truncated()? / stride;
+        let last = self.max.as_ref()?.truncated()? / stride;
+        let multiples = (first..=last).map(|factor| Decimal::of_integer(factor * stride));
+        let fitting = multiples.filter(|multiple| self.contains(multiple));
+        (last.saturating_sub(first) < limit).then(|| fitting.collect())
+    }
+
     /// Only a number without bounds may have an exponent. Unless there are steps, the regex is
     /// `NoMatch` or matches something.
     pub fn regex(&self) -> RegexAst {
@@ -117,6 +156,12 @@ impl Range {
             }
             (Some(min), Some(max)) if min > max => return NoMatch,
             _ => {}
+        }
+        // A search for the multiples of a large divisor costs more than a short list of them.
+        let is_large = |step: &&Step| step.digits > MAX_REMAINDERS_WITH_A_LENGTH;
+        let stride = self.steps.iter().find(is_large).and_then(|step| step.integer());
+        if let Some(multiples) = stride.and_then(|it| self.few_integers(it, MAX_LISTED_MULTIPLES)) {
+            return Or(multiples.iter().map(|it| RegexAst::Literal(it.to_string())).collect());
         }
         let mut signs = Vec::new();
         if self.max.as_ref().is_none_or(|max| !max.is_negative) {
@@ -135,10 +180,7 @@ impl Range {
 
     /// Numbers without a sign, between the magnitudes of two others.
     fn magnitudes(&self, least: Option<&Decimal>, greatest: Option<&Decimal>) -> RegexAst {
-        let digits_of = |bound: Option<&Decimal>| bound.map_or(0, |bound| bound.whole.len());
-        let exact_digits = self.steps.iter().map(|step| step.exact_whole_digits()).min();
-        let most_digits = exact_digits.unwrap_or(MAX_WHOLE_DIGITS.max(digits_of(greatest)));
-        let whole = whole_part(most_digits.max(digits_of(least)));
+        let whole = whole_part(self.most_whole_digits(least, greatest));
         let syntax = match self.domain {
             Domain::Integers => whole,
             Domain::Reals => Concat(vec![whole, any_fraction()]),
@@ -146,8 +188,23 @@ impl Range {
         let mut conditions = vec![syntax];
         conditions.extend(least.map(at_least));
         conditions.extend(greatest.map(at_most));
-        conditions.extend(self.steps.iter().map(|it| RegexAst::MultipleOf(it.digits, it.scale)));
+        conditions.extend(self.steps.iter().map(|step| step.multiples()));
         And(conditions)
+    }
+
+    fn most_whole_digits(
+        &self,
+        least: Option<&Decimal>,
+        greatest: Option<&Decimal>,
+    ) -> Option<usize> {
+        let remainders = self.steps.iter().map(|step| step.digits).fold(1, u32::saturating_mul);
+        if remainders > MAX_REMAINDERS_WITH_A_LENGTH {
+            return None;
+        }
+        let digits_of = |bound: Option<&Decimal>| bound.map_or(0, |bound| bound.whole.len());
+        let exact_digits = self.steps.iter().map(|step| step.exact_whole_digits()).min();
+        let most_digits = exact_digits.unwrap_or(MAX_WHOLE_DIGITS.max(digits_of(greatest)));
+        Some(most_digits.max(digits_of(least)))
     }
 }
 
@@ -181,8 +238,9 @@ fn same_length(whole: &str, tail: RegexAst, beyond: impl Fn(u8) -> RegexAst) -> 
     })
 }
 
-fn whole_part(most_digits: usize) -> RegexAst {
-    let more = Repeat(Box::new(digit(b'0', b'9')), 0, most_digits as u32 - 1);
+fn whole_part(most_digits: Option<usize>) -> RegexAst {
+    let most_more = most_digits.map_or(u32::MAX, |digits| digits as u32 - 1);
+    let more = Repeat(Box::new(digit(b'0', b'9')), 0, most_more);
     Or(vec![Byte(b'0'), Concat(vec![digit(b'1', b'9'), more])])
 }
 

@@ -14,7 +14,7 @@ use super::node::{
     ArrayRules, Literal, Node, NodeId, Nodes, NumberRules, ObjectRules, Part, Strictness,
     StringRules, Types,
 };
-use super::numbers::{Bound, FIRST_ROUNDED, Step};
+use super::numbers::{Bound, EXACT_FLOAT_DIGITS, FIRST_ROUNDED, Step};
 use super::{formats, pattern};
 use crate::grammar::cfg::Count;
 use crate::grammar::regexes::Regexes;
@@ -54,9 +54,6 @@ const UNSUPPORTED: [(&str, Draft); 10] = [
     ("$recursiveRef", Draft::V2019),
     ("$dynamicRef", Draft::V2020),
 ];
-
-/// An `f64` keeps a number of up to this many significant digits.
-const KEPT_DIGITS: usize = 15;
 
 pub fn parse(
     root: &Value,
@@ -219,7 +216,8 @@ impl<'a> Parser<'a, '_> {
                 Value::String(text) => _ = literals.insert(Literal::String(text.clone())),
                 Value::Number(number) => {
                     if may_have_been_rounded(number) {
-                        self.unenforceable(at, keyword, "an integer has more than 64 bits")?;
+                        let problem = "a number beyond 64 bits has more than 15 significant digits";
+                        self.unenforceable(at, keyword, problem)?;
                     }
                     literals.insert(Literal::Number(decimal(number)));
                 }
@@ -258,7 +256,9 @@ impl<'a> Parser<'a, '_> {
         let divisor = self.get(at, "multipleOf", "a number", Value::as_number)?;
         let multiple_of = divisor.map(|divisor| Step::new(&decimal(divisor)));
         if multiple_of == Some(None) {
-            self.unenforceable(at, "multipleOf", "the divisor is 0 or has more than 8 digits")?;
+            let problem =
+                "the divisor is 0, or has more than 8 significant digits or decimal places";
+            self.unenforceable(at, "multipleOf", problem)?;
         }
         Ok(NumberRules {
             minimums: self.bounds(at, "minimum", "exclusiveMinimum")?,
@@ -407,5 +407,5 @@ fn decimal(number: &Number) -> Decimal {
 fn may_have_been_rounded(number: &Number) -> bool {
     let float = number.as_f64().unwrap_or_default().abs();
     let digits = float.to_string().trim_end_matches('0').len();
-    number.is_f64() && float >= FIRST_ROUNDED && digits > KEPT_DIGITS
+    number.is_f64() && float >= FIRST_ROUNDED && digits > EXACT_FLOAT_DIGITS
 }

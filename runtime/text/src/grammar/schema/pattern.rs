@@ -17,6 +17,8 @@ const NOT_FOLLOWED_BY: &str = "not_followed_by_";
 const MAX_LOOK_AHEADS: usize = 32;
 /// What `.` matches in JavaScript, whose dialect JSON Schema uses.
 const JAVASCRIPT_DOT: &str = r"[^\n\r\u2028\u2029]";
+/// What `\s` matches there. Rust's differs in two characters.
+const JAVASCRIPT_SPACES: &str = r"\t-\r\p{Zs}\u2028\u2029\uFEFF";
 
 pub fn translate(source: &str, regexes: &mut Regexes) -> Result<ExprRef> {
     let hir = parse(source, regexes)?;
@@ -31,8 +33,7 @@ pub fn translate(source: &str, regexes: &mut Regexes) -> Result<ExprRef> {
 }
 
 fn parse(source: &str, regexes: &Regexes) -> Result<Hir> {
-    // As in JavaScript, `\d` and `\w` are ASCII.
-    let mut source = regex_to_lark(source, "dw");
+    let mut source = with_javascript_classes(source);
     for index in 0..=MAX_LOOK_AHEADS {
         regexes.fuel.spend(source.len())?;
         let error = match regex_syntax::parse(&source) {
@@ -51,6 +52,17 @@ fn parse(source: &str, regexes: &Regexes) -> Result<Hir> {
         source.replace_range(opening, &format!("(?<{name}{index}>"));
     }
     Err(anyhow!("the pattern has more than {MAX_LOOK_AHEADS} look-aheads"))
+}
+
+/// Makes `\d` and `\w` ASCII, and spells out `\s`.
+fn with_javascript_classes(source: &str) -> String {
+    const ESCAPED_BACKSLASH: &str = r"\\";
+    let spell_out = |piece: &str| {
+        let piece = piece.replace(r"\s", &format!("[{JAVASCRIPT_SPACES}]"));
+        piece.replace(r"\S", &format!("[^{JAVASCRIPT_SPACES}]"))
+    };
+    let pieces: Vec<_> = source.split(ESCAPED_BACKSLASH).map(spell_out).collect();
+    regex_to_lark(&pieces.join(ESCAPED_BACKSLASH), "dw")
 }
 
 /// Where in the string a part of the pattern begins.

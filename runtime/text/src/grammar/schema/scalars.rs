@@ -8,6 +8,9 @@ use super::node::{Literal, NodeId, Types};
 use super::numbers::{Domain, Range};
 use crate::grammar::cfg::Count;
 
+/// The most integers that [`few_values`] looks through.
+const MAX_FEW_INTEGERS: i128 = 256;
+
 /// Matches the JSON text of those scalars of `types`. It is `NO_MATCH` if there are none.
 pub fn regex(schemas: &mut Schemas, nodes: &[NodeId], types: Types) -> Result<ExprRef> {
     let mut regexes = Vec::new();
@@ -64,6 +67,29 @@ pub fn literals(
         }
     }
     Ok(Some(fitting))
+}
+
+/// All the values that fit, if they are listed, or can only be null, booleans and a few integers.
+pub fn few_values(
+    schemas: &mut Schemas,
+    nodes: &[NodeId],
+    types: Types,
+) -> Result<Option<Vec<Literal>>> {
+    if let Some(listed) = literals(schemas, nodes, types)? {
+        return Ok(Some(listed));
+    }
+    if types.meets(Types::FRACTION | Types::STRING | Types::ARRAY | Types::OBJECT) {
+        return Ok(None);
+    }
+    let mut values = vec![Literal::Null, Literal::Boolean(false), Literal::Boolean(true)];
+    values.retain(|value| value.json_type().meets(types));
+    if types.meets(Types::INTEGER) {
+        schemas.fuel.spend(MAX_FEW_INTEGERS as usize * nodes.len())?;
+        let range = range(schemas, nodes, Domain::Integers);
+        let Some(integers) = range.few_integers(1, MAX_FEW_INTEGERS) else { return Ok(None) };
+        values.extend(integers.into_iter().map(Literal::Number));
+    }
+    Ok(Some(values))
 }
 
 /// Matches the strings that follow the rules, without quotes or escapes. It ignores any `enum`.

@@ -176,7 +176,7 @@ impl<'a> JsonGrammar<'a> {
         Ok(symbol)
     }
 
-    /// Sees to `uniqueItems`. It returns the values if they are listed, since the grammar can then
+    /// Sees to `uniqueItems`. It returns the values if they can be listed, since the grammar can then
     /// keep them apart. Other items are left to the duplicate check, which makes the model extend
     /// an item that it is about to repeat, so it must be possible to extend every item.
     fn unique_items(
@@ -194,8 +194,9 @@ impl<'a> JsonGrammar<'a> {
             return Ok(None);
         }
         let ways = self.schemas.alternatives(rest)?;
+        let strictness = self.schemas.nodes[owner].strictness;
         if prefix.is_empty() {
-            if let Some(values) = self.all_literals(&ways)? {
+            if let Some(values) = self.all_values(&ways, strictness)? {
                 return Ok(Some(values));
             }
             if ways.iter().all(|way| self.can_always_be_extended(way)) {
@@ -203,8 +204,9 @@ impl<'a> JsonGrammar<'a> {
                 return Ok(None);
             }
         }
-        let problem = "the items must be an enum, or strings or integers with no upper limit";
-        match self.schemas.nodes[owner].strictness {
+        let problem = "the items must be an enum, booleans, a range of up to 256 integers, \
+            or strings or integers with no upper limit";
+        match strictness {
             Strictness::Strict => {
                 Err(self.schemas.nodes.error(owner, Some("uniqueItems"), problem))
             }
@@ -212,11 +214,20 @@ impl<'a> JsonGrammar<'a> {
         }
     }
 
-    fn all_literals(&mut self, ways: &[Alternative]) -> Result<Option<IndexSet<Literal>>> {
+    /// A long list fixes the order of a set, so one is made for a range only where it is needed.
+    fn all_values(
+        &mut self,
+        ways: &[Alternative],
+        strictness: Strictness,
+    ) -> Result<Option<IndexSet<Literal>>> {
+        let list = match strictness {
+            Strictness::Strict => scalars::few_values,
+            Strictness::Lenient => scalars::literals,
+        };
         let mut values = IndexSet::new();
         for way in ways {
             one_of::needed_tags(&mut self.schemas, way)?;
-            match scalars::literals(&mut self.schemas, &way.nodes, way.types)? {
+            match list(&mut self.schemas, &way.nodes, way.types)? {
                 Some(literals) => values.extend(literals),
                 None => return Ok(None),
             }
