@@ -15,7 +15,8 @@ use serde_json::{Map, Value, json};
 
 use crate::soak::valid_request;
 use crate::support::{
-    CHAT, COMPLETIONS, Server, Wire, eventually, inferrum, long_reply, long_token_model, with,
+    CHAT, COMPLETIONS, Server, Wire, copy_of_tiny_model, eventually, inferrum, long_reply,
+    long_token_model, with,
 };
 
 const CLIENTS: usize = 128;
@@ -233,4 +234,21 @@ fn nobody_else_fails_all_are_counted_as_they_ended_and_memory_stays_within_the_b
     let growth = server.peak_bytes() - idle_bytes;
     println!("resident memory grew by {} MiB, of {} MiB", growth / MIB, limit / MIB);
     assert!(growth <= limit, "{growth} bytes");
+}
+
+#[test]
+fn a_whole_reply_of_logprobs_takes_at_most_three_times_its_size_to_encode() {
+    let model = copy_of_tiny_model();
+    let mut serve = inferrum();
+    serve.arg("serve").arg(model.path()).env_remove("GLIBC_TUNABLES");
+    let server = Server::spawn(serve.arg(format!("--kv-cache-memory-bytes={KV_CACHE_BYTES}")));
+    server.wait_until_ready();
+    let idle_bytes = server.peak_bytes();
+
+    let prompt: Vec<_> = (0..380).map(|index| index % 256).collect();
+    let request = json!({"prompt": prompt, "n": 48, "echo": true, "logprobs": 20, "max_tokens": 1});
+    let answer = server.connect().exchange("POST /v1/completions", "", &request.to_string());
+    assert_eq!(answer.status, 200);
+    let growth = server.peak_bytes() - idle_bytes;
+    assert!(growth <= KV_CACHE_BYTES + 3 * answer.body.len(), "{growth} for {}", answer.body.len());
 }

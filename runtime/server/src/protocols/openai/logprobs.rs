@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use inferrum_engine::{Sample, TokenId};
+use inferrum_engine::{Logprobs, Sample, TokenId};
 use inferrum_text::Vocabulary;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
 /// A prompt's first token has no logprobs, since nothing comes before it.
@@ -15,9 +15,27 @@ pub struct CompletionLogprobs<'a> {
     // They are as wide as the numbers in `top_logprobs`, since clients compare the two for equality.
     token_logprobs: Vec<Option<f64>>,
     #[schemars(with = "Vec<Option<std::collections::HashMap<String, f64>>>")]
-    top_logprobs: Vec<Option<Map<String, Value>>>,
+    top_logprobs: Vec<Option<TopLogprobs<'a>>>,
     /// Where each token starts in the choice's text, in characters.
     text_offset: Vec<usize>,
+}
+
+/// The alternatives to one token and then the token itself, by their text.
+struct TopLogprobs<'a> {
+    vocabulary: &'a Vocabulary,
+    alternatives: &'a [(TokenId, f32)],
+    chosen: (TokenId, f32),
+}
+
+/// The map takes several times the memory of its JSON, so it exists only while it is written.
+impl Serialize for TopLogprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let entry = |&(token, logprob): &(TokenId, f32)| {
+            (spell(self.vocabulary.bytes(token)).into_owned(), Value::from(logprob))
+        };
+        let entries = self.alternatives.iter().chain([&self.chosen]).map(entry);
+        Map::from_iter(entries).serialize(serializer)
+    }
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -60,19 +78,19 @@ impl<'a> CompletionLogprobs<'a> {
         &mut self,
         vocabulary: &'a Vocabulary,
         first: TokenId,
-        scores: &[Sample],
+        scores: &'a [Sample],
         text: &str,
     ) {
-        let first = Sample { token: first, logprobs: None };
         let mut rest = text.as_bytes();
         let mut offset = 0;
-        for sample in [&first].into_iter().chain(scores) {
-            self.add(vocabulary, sample, offset);
+        let scored = scores.iter().map(|sample| (sample.token, sample.logprobs.as_ref()));
+        for (token, logprobs) in [(first, None)].into_iter().chain(scored) {
+            self.add(vocabulary, token, logprobs, offset);
             // A tokenizer may add a BOS token and a space that the text does not have.
-            let bytes = vocabulary.bytes(sample.token);
+            let bytes = vocabulary.bytes(token);
             let length = if rest.starts_with(bytes) {
                 bytes.len()
-            } else if vocabulary.is_special(sample.token) {
+            } else if vocabulary.is_special(token) {
                 0
             } else {
                 bytes.strip_prefix(b" ").unwrap_or(bytes).len().min(rest.len())
@@ -86,30 +104,30 @@ impl<'a> CompletionLogprobs<'a> {
     pub fn add_reply(
         &mut self,
         vocabulary: &'a Vocabulary,
-        samples: &[Sample],
+        samples: &'a [Sample],
         offset: &mut usize,
     ) {
         for sample in samples {
-            self.add(vocabulary, sample, *offset);
+            self.add(vocabulary, sample.token, sample.logprobs.as_ref(), *offset);
             if !vocabulary.is_special(sample.token) {
                 *offset += characters(vocabulary.bytes(sample.token));
             }
         }
     }
 
-    fn add(&mut self, vocabulary: &'a Vocabulary, sample: &Sample, offset: usize) {
-        let entry =
-            |(token, logprob): (_, f32)| (spell(vocabulary.bytes(token)).into(), logprob.into());
-        self.tokens.push(spell(vocabulary.bytes(sample.token)));
-        self.token_logprobs.push(sample.logprobs.as_ref().map(|logprobs| logprobs.chosen.into()));
-        self.top_logprobs.push(sample.logprobs.as_ref().map(|logprobs| {
-            logprobs
-                .top
-                .iter()
-                .copied()
-                .chain([(sample.token, logprobs.chosen)])
-                .map(entry)
-                .collect()
+    fn add(
+        &mut self,
+        vocabulary: &'a Vocabulary,
+        token: TokenId,
+        logprobs: Option<&'a Logprobs>,
+        offset: usize,
+    ) {
+        self.tokens.push(spell(vocabulary.bytes(token)));
+        self.token_logprobs.push(logprobs.map(|logprobs| logprobs.chosen.into()));
+        self.top_logprobs.push(logprobs.map(|logprobs| TopLogprobs {
+            vocabulary,
+            alternatives: &logprobs.top,
+            chosen: (token, logprobs.chosen),
         }));
         self.text_offset.push(offset);
     }
