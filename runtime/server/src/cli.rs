@@ -183,7 +183,7 @@ pub struct ServeArgs {
     #[arg(long, env = "INFERRUM_CLIENT_TIMEOUT", default_value_t = 120, value_parser = count(1, 1 << 24))]
     pub client_timeout: usize,
 
-    /// The key that every route but /health, /livez, /version and /metrics asks for
+    /// The key that every route but /health, /livez, /version, /openapi.json and /metrics asks for
     #[arg(long, env = "INFERRUM_API_KEY", hide_env_values = true, value_parser = key)]
     pub api_key: Option<String>,
 

@@ -25,5 +25,6 @@ pub mod route;
 mod serve;
 mod threads;
 mod token_counts;
+mod transfer;
 
 pub use self::model::TextProcessor;

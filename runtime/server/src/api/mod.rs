@@ -114,13 +114,13 @@ async fn metrics(State(app): Shared) -> Result<impl IntoResponse, ApiError> {
 
 async fn iteration_stats(State(app): Shared, uri: Uri) -> Result<Response, ApiError> {
     let after = query(&uri, "after", "the number of a step")?.unwrap_or(0);
-    aside(move || Json(app.metrics.iterations.after(after)).into_response()).await
+    run_blocking(move || Json(app.metrics.iterations.after(after)).into_response()).await
 }
 
 async fn perf_metrics(State(app): Shared, method: Method, uri: Uri) -> Result<Response, ApiError> {
     let drain = query(&uri, "drain", "true or false")?.unwrap_or(true) && method != Method::HEAD;
     app.connections.wait_for_last_writes();
-    aside(move || Json(app.metrics.perf.read(drain)).into_response()).await
+    run_blocking(move || Json(app.metrics.perf.read(drain)).into_response()).await
 }
 
 /// `kind` completes "must be".
@@ -133,7 +133,7 @@ fn query<T: FromStr>(uri: &Uri, name: &str, kind: &str) -> Result<Option<T>, Api
 }
 
 /// For work that could hold up a scrape if a thread that serves connections did it.
-async fn aside<T: Send + 'static>(
+async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)

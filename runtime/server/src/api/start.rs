@@ -125,14 +125,14 @@ impl Starter {
         let (sender, deltas) = deltas::channel(account, choices.len());
         let queued = zip(choices, slots).zip(records);
         for (choice, ((mut request, slot), record)) in queued.enumerate() {
-            request.kv_transfer = frontend.pool.as_ref().map(|pool| pool.kv_transfer);
+            request.kv_transfer = frontend.prefill_client.as_ref().map(|client| client.kv_transfer);
             let generation = Generation {
                 choice,
                 handle: model.engine.submit(request, slot, rank),
                 record,
                 reader: reader.clone(),
                 grammar: grammar.clone().map(|start| GrammarState::new(start, account, share)),
-                prefill_client: frontend.pool.clone(),
+                prefill_client: frontend.prefill_client.clone(),
             };
             app.threads.replies.spawn(generation.run(sender.clone()));
         }

@@ -19,7 +19,7 @@ pub use self::engine::{Counted, EngineMetrics};
 pub use self::iterations::{Iteration, Iterations, Stamp, StepNumber};
 pub use self::perf::PerfRecord;
 use self::perf::PerfRecords;
-pub use self::record::{ChoiceRecord, Record, Transfer};
+pub use self::record::{ChoiceRecord, Record};
 use self::requests::RequestMetrics;
 
 pub struct Metrics {

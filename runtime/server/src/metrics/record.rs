@@ -9,14 +9,7 @@ use super::{Metrics, Stamp};
 use crate::ending::Ending;
 use crate::route::Route;
 use crate::token_counts::TokenCounts;
-
-/// Of KV blocks from the prefill pool, from their first byte until the last is in the cache.
-#[derive(Debug, Clone, Copy)]
-pub struct Transfer {
-    pub bytes: usize,
-    pub start: Instant,
-    pub end: Instant,
-}
+use crate::transfer::Transfer;
 
 /// How far one choice got.
 #[derive(Clone)]
@@ -33,9 +26,9 @@ pub(super) struct Progress {
     pub last_token: Option<Stamp>,
 }
 
-/// Of an HTTP request.
+/// What is known of one HTTP request, with all its choices.
 pub struct Record {
-    /// The reply's.
+    /// The `id` of the reply.
     pub id: String,
     /// Set if the client was answered with an error.
     error: OnceLock<Ending>,
@@ -45,7 +38,7 @@ pub struct Record {
     client_id: Option<String>,
     route: Route,
     arrived: Instant,
-    /// Those that have ended.
+    /// The choices that have ended.
     choices: Mutex<Vec<Progress>>,
     metrics: Arc<Metrics>,
 }

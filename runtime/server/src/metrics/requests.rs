@@ -5,11 +5,12 @@ use std::time::Instant;
 use anyhow::Result;
 use prometheus::{Histogram, IntCounter, IntCounterVec};
 
+use super::Stamp;
 use super::catalogue::{Catalogue, only};
 use super::record::Progress;
-use super::{Stamp, Transfer};
 use crate::ending::Ending;
 use crate::route::Route;
+use crate::transfer::Transfer;
 
 pub struct RequestMetrics {
     pub tokenizations: IntCounter,

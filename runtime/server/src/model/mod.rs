@@ -42,7 +42,7 @@ pub enum Role {
 /// What a server that takes users' requests has.
 pub struct Frontend {
     pub processor: TextProcessor,
-    pub pool: Option<Arc<PrefillClient>>,
+    pub prefill_client: Option<Arc<PrefillClient>>,
 }
 
 impl Model {
@@ -85,13 +85,13 @@ impl Model {
         let role = match processor {
             Some(processor) => {
                 let timeout = backend.prefill_timeout(args);
-                let pool = |url| {
+                let client = |url| {
                     PrefillClient::new(url, args, identity()?, timeout, transfers).map(Arc::new)
                 };
-                let pool = args.prefill_url.as_ref().map(pool).transpose()?;
+                let prefill_client = args.prefill_url.as_ref().map(client).transpose()?;
                 Role::Frontend(Box::new(Frontend {
                     processor: TextProcessor { max_len, ..processor },
-                    pool,
+                    prefill_client,
                 }))
             }
             None => Role::Prefill(Exporter {

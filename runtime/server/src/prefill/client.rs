@@ -22,7 +22,7 @@ use super::wire::{self, Checksum, PrefillRequest};
 use crate::cli::ServeArgs;
 use crate::engine::PinnedBlocks;
 use crate::http::REQUEST_ID;
-use crate::metrics::Transfer;
+use crate::transfer::Transfer;
 
 /// Time for one lost packet to be sent again.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);

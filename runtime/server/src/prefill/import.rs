@@ -11,7 +11,7 @@ use tokio::time::timeout_at;
 
 use super::Identity;
 use super::wire::{self, CHECKSUM_BYTES, Checksum, PREAMBLE_BYTES};
-use crate::metrics::Transfer;
+use crate::transfer::Transfer;
 
 /// The timeout starts again after this many tokens, so a prefill worker that trickles times out too.
 const TOKENS_PER_TIMEOUT: usize = 256;

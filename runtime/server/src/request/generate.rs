@@ -17,7 +17,7 @@ pub struct GenerateRequest {
     pub echo: bool,
     /// By default, a reply has token ids only if the model has no tokenizer.
     pub return_token_ids: Option<bool>,
-    pub params: Params,
+    pub param_names: ParamNames,
 }
 
 pub enum Input {
@@ -70,12 +70,12 @@ pub struct SamplingParams {
 /// What the protocol calls the fields that the later stages may refuse. The fields of
 /// [`SamplingParams`] that they refuse have vLLM's names in every protocol that has them.
 #[derive(Clone, Copy)]
-pub struct Params {
+pub struct ParamNames {
     pub max_tokens: &'static str,
     pub of_part: fn(Part) -> String,
 }
 
-impl Params {
+impl ParamNames {
     pub fn prompt(self) -> String {
         (self.of_part)(Part::Prompt)
     }

@@ -5,13 +5,13 @@ use std::sync::{Mutex, PoisonError};
 use inferrum_engine::Mask;
 use inferrum_text::{Grammar, GrammarCost, GrammarPlan, Part, RequestError};
 
-use super::generate::Params;
+use super::generate::ParamNames;
 use crate::budget::{Account, Charge, Resource, Work};
 use crate::error::ApiError;
 
 pub struct PendingGrammar {
     pub(super) plan: GrammarPlan,
-    pub(super) params: Params,
+    pub(super) param_names: ParamNames,
 }
 
 /// A grammar at the start of a reply.
@@ -37,7 +37,7 @@ impl PendingGrammar {
 
     /// Its memory is charged to `account` as it grows, and it stops soon after that has ended.
     pub fn compile(self, account: &Account) -> Result<CompiledGrammar, ApiError> {
-        let Self { plan, params } = self;
+        let Self { plan, param_names } = self;
         let charge = Mutex::new(account.charge(Resource::GrammarBytes, 0)?);
         let may_hold = |bytes| {
             let mut charge = charge.lock().unwrap_or_else(PoisonError::into_inner);
@@ -45,11 +45,11 @@ impl PendingGrammar {
         };
         let mut grammar = plan.compile(may_hold).map_err(|error| match account.eviction() {
             Some(cause) => cause.into(),
-            None => params.refuse(error),
+            None => param_names.refuse(error),
         })?;
         let first_mask = grammar.mask().map_err(|error| {
             let problem = format_args!("cannot be enforced: {error}");
-            params.refuse(RequestError::invalid(Part::ResponseFormat, problem))
+            param_names.refuse(RequestError::invalid(Part::ResponseFormat, problem))
         })?;
         let mut charge = charge.into_inner().unwrap_or_else(PoisonError::into_inner);
         charge.resize(grammar.shared_bytes() + grammar.memory_bytes())?;

@@ -1,6 +1,6 @@
 //! How many tokens each choice of a request may generate.
 
-use super::generate::{MaxTokens, Params, SamplingParams};
+use super::generate::{MaxTokens, ParamNames, SamplingParams};
 use super::prompt::Prompt;
 use crate::error::ApiError;
 use crate::model::TextProcessor;
@@ -16,7 +16,7 @@ pub struct ReplyRoom<'a> {
     pub n: usize,
     pub echo: bool,
     pub sampling: &'a SamplingParams,
-    pub params: Params,
+    pub param_names: ParamNames,
     pub processor: &'a TextProcessor,
 }
 
@@ -37,10 +37,10 @@ impl ReplyRoom<'_> {
                 let problem = format_args!(
                     "is {count}, but the prompt has {longest} tokens and the context holds {max_len}"
                 );
-                return Err(ApiError::too_long(self.params.max_tokens, problem));
+                return Err(ApiError::too_long(self.param_names.max_tokens, problem));
             }
             MaxTokens::Given(count) if count > per_choice => {
-                return Err(self.too_large(self.params.max_tokens));
+                return Err(self.too_large(self.param_names.max_tokens));
             }
             MaxTokens::Given(count) => count,
             MaxTokens::DefaultOr(count) => default(count),
@@ -72,7 +72,7 @@ impl ReplyRoom<'_> {
         let echoed = if self.echo { self.prompt_lengths().sum::<usize>() * self.n } else { 0 };
         match self.total_tokens().checked_sub(echoed) {
             Some(left) => Ok(left / self.num_choices()),
-            None => Err(self.too_large(&self.params.prompt())),
+            None => Err(self.too_large(&self.param_names.prompt())),
         }
     }
 

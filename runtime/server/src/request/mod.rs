@@ -16,7 +16,9 @@ mod prompt;
 mod tokenize;
 
 pub use self::build::{Built, Reader, ResponseOptions, build};
-pub use self::generate::{GenerateRequest, Input, MaxTokens, Params, PromptInput, SamplingParams};
+pub use self::generate::{
+    GenerateRequest, Input, MaxTokens, ParamNames, PromptInput, SamplingParams,
+};
 pub use self::grammar::{CompiledGrammar, PendingGrammar};
 pub use self::prompt::{Prompt, check_ids, require_tokenizer};
 pub use self::tokenize::{Tokenized, tokenize};

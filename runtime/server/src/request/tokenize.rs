@@ -3,7 +3,7 @@
 use inferrum_engine::TokenId;
 use inferrum_text::{GrammarPlan, Part, Prepared, ReplyParser};
 
-use super::generate::{GenerateRequest, Input, Params, PromptInput, SamplingParams};
+use super::generate::{GenerateRequest, Input, ParamNames, PromptInput, SamplingParams};
 use super::grammar::PendingGrammar;
 use super::max_tokens::ReplyRoom;
 use super::prompt::{Prompt, check_ids, require_tokenizer};
@@ -44,14 +44,24 @@ pub fn tokenize(
     if let Some(param) = field_with_text(&request) {
         require_tokenizer(&param, processor)?;
     }
-    let GenerateRequest { input, n, max_tokens, sampling, stream, echo, return_token_ids, params } =
-        request;
+    let GenerateRequest {
+        input,
+        n,
+        max_tokens,
+        sampling,
+        stream,
+        echo,
+        return_token_ids,
+        param_names,
+    } = request;
     let biased = sampling.logit_bias.iter().map(|(token, _)| token);
     check_ids("logit_bias", biased, processor.vocab_size())?;
 
     let num_texts = num_texts(&input);
-    let Encoded { prompts, end_tokens, parser, grammar } = encode(input, echo, params, processor)?;
-    let room = ReplyRoom { prompts: &prompts, n, echo, sampling: &sampling, params, processor };
+    let Encoded { prompts, end_tokens, parser, grammar } =
+        encode(input, echo, param_names, processor)?;
+    let room =
+        ReplyRoom { prompts: &prompts, n, echo, sampling: &sampling, param_names, processor };
     let max_tokens = room.max_tokens(max_tokens)?;
     if grammar.is_some() {
         check_end_tokens_are_free(&sampling)?;
@@ -69,7 +79,7 @@ pub fn tokenize(
         echo,
         return_token_ids,
     };
-    Ok((tokenized, grammar.map(|plan| PendingGrammar { plan, params })))
+    Ok((tokenized, grammar.map(|plan| PendingGrammar { plan, param_names })))
 }
 
 fn num_texts(input: &Input) -> usize {
@@ -84,11 +94,11 @@ fn num_texts(input: &Input) -> usize {
 /// The first field that cannot be served without a tokenizer.
 fn field_with_text(request: &GenerateRequest) -> Option<String> {
     if num_texts(&request.input) > 0 {
-        Some(request.params.prompt())
+        Some(request.param_names.prompt())
     } else if !request.sampling.stop_strings.is_empty() {
         Some("stop".to_owned())
     } else if let Input::Prompts { response_format: Some(_), .. } = request.input {
-        Some((request.params.of_part)(Part::ResponseFormat))
+        Some((request.param_names.of_part)(Part::ResponseFormat))
     } else {
         None
     }
@@ -97,12 +107,12 @@ fn field_with_text(request: &GenerateRequest) -> Option<String> {
 fn encode(
     input: Input,
     echo: bool,
-    params: Params,
+    param_names: ParamNames,
     processor: &TextProcessor,
 ) -> Result<Encoded, ApiError> {
     let TextProcessor { tokenizer, chat, defaults, max_len } = processor;
-    let refuse = |error| params.refuse(error);
-    let param = params.prompt();
+    let refuse = |error| param_names.refuse(error);
+    let param = param_names.prompt();
     let checked = |prompt: Prompt| prompt.check(&param, processor).map(|()| prompt);
     match input {
         Input::Conversation(conversation) => {

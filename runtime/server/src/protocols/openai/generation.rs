@@ -11,7 +11,7 @@ use super::envelope::StreamedUsage;
 use crate::error::ApiError;
 use crate::model::REPETITION_PENALTIES;
 use crate::protocols::json::{Described, Opaque, bounded};
-use crate::request::{GenerateRequest, Input, MaxTokens, Params, SamplingParams};
+use crate::request::{GenerateRequest, Input, MaxTokens, ParamNames, SamplingParams};
 
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
@@ -130,7 +130,7 @@ impl GenerationFields {
             stream: self.stream.unwrap_or(false),
             echo: route.echo,
             return_token_ids: self.return_token_ids,
-            params: Params { max_tokens: max_tokens_param, of_part: route.param_of_part },
+            param_names: ParamNames { max_tokens: max_tokens_param, of_part: route.param_of_part },
             sampling: self.into_sampling(route.logprobs)?,
         })
     }
