@@ -3,10 +3,9 @@
 
 use anyhow::{Context, Result, ensure};
 use jsonschema::{PatternOptions, Validator};
-use jsonschema_regex::is_valid_ecma_regex;
 use serde_json::Value;
 
-use super::schema::{EXACT_FLOAT_DIGITS, Strictness};
+use super::schema::{EXACT_FLOAT_DIGITS, Strictness, is_javascript};
 use super::shape::Schema;
 use super::stack::on_large_stack;
 
@@ -56,7 +55,7 @@ fn validator(schema: &Value) -> Option<Validator> {
 fn has_foreign_pattern(json: &Value) -> bool {
     let of_keys = json["patternProperties"].as_object().into_iter().flat_map(|rules| rules.keys());
     let mut patterns = of_keys.map(String::as_str).chain(json["pattern"].as_str());
-    patterns.any(|it| !is_valid_ecma_regex(it)) || children(json).any(has_foreign_pattern)
+    patterns.any(|it| !is_javascript(it)) || children(json).any(has_foreign_pattern)
 }
 
 fn has_long_number(text: &str) -> bool {

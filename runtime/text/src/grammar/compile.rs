@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 use super::duplicates::Roots;
 use super::frame::Frame;
 use super::fuel::Fuel;
-use super::regexes::COST_PER_FUEL;
 use super::schema::{JsonGrammar, Root, Strictness};
 use super::shape::{Schema, Shape};
 use crate::Tokenizer;
@@ -139,8 +138,7 @@ fn start_parser(
     let (grammar, lexer) = cfg.finish(start, regexes.into_builder())?;
     // llguidance's own steps cannot be interrupted, so cancellation is checked before each.
     fuel.reserve()?;
-    guarded(|| rehearse_first_byte(&lexer, factory.limits().clone(), fuel))?;
-    fuel.reserve()?;
+    guarded(|| rehearse_first_byte(&lexer, factory.limits(), fuel))?;
     let grammar = GrammarInit::Internal(grammar, lexer);
     let mut parser = guarded(|| factory.create_parser_from_init_default(grammar))?;
     fuel.reserve()?;
@@ -161,10 +159,10 @@ fn start_parser(
 }
 
 /// llguidance bounds the work of every step of its lexer but the first, in which it searches for a
-/// match after each byte. This makes the very same search within a bound.
-fn rehearse_first_byte(lexer: &LexerSpec, mut limits: ParserLimits, fuel: &Fuel) -> Result<()> {
-    let mut automaton = lexer.to_regex_vec(&mut limits)?;
-    automaton.set_fuel(fuel.limit() as u64 * COST_PER_FUEL);
+/// match after each byte. This makes the very same search, within the bound for starting a lexer.
+fn rehearse_first_byte(lexer: &LexerSpec, limits: &ParserLimits, fuel: &Fuel) -> Result<()> {
+    let mut automaton = lexer.to_regex_vec(&mut limits.clone())?;
+    automaton.set_fuel(limits.initial_lexer_fuel);
     let start = automaton.initial_state(&lexer.all_lexemes());
     for byte in 0..=u8::MAX {
         automaton.transition(start, byte);
@@ -172,6 +170,7 @@ fn rehearse_first_byte(lexer: &LexerSpec, mut limits: ParserLimits, fuel: &Fuel)
             !automaton.has_error(),
             "it is too hard to tell which values fit, as with a multipleOf of many digits"
         );
+        fuel.reserve_with(automaton.num_bytes())?;
     }
     Ok(())
 }

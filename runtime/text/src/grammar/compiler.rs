@@ -99,7 +99,7 @@ impl Compiler {
         let tokens: TokEnv =
             Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&self.stop_tokens)));
         let mut factory = ParserFactory::new_simple(&tokens)?;
-        // Its other limits, on the size of a grammar and the work of its lexer, stay as they are.
+        // Its other limits, on the size of a grammar and of its lexer, stay as they are.
         let limits = factory.quiet().limits_mut();
         limits.verbose_errors = false;
         // These allow a choice among as many optional properties as a request may have.
@@ -107,6 +107,8 @@ impl Compiler {
         limits.step_max_items = 250_000;
         // This allows a range of its own for each of as many numbers.
         limits.initial_lexer_fuel = 4_000_000;
+        // This allows the multiples of 1,024 within bounds, where a token has up to three digits.
+        limits.step_lexer_fuel = 1_000_000;
         Ok(factory)
     }
 }

@@ -24,10 +24,6 @@ impl<'a> Fuel<'a> {
         Self { limit, spent: Cell::new(0), reserved: Cell::new(0), may_hold }
     }
 
-    pub fn limit(&self) -> usize {
-        self.limit
-    }
-
     pub fn spend(&self, units: usize) -> Result<()> {
         let spent = self.spent.get().saturating_add(units);
         ensure!(spent <= self.limit, "its subschemas combine in too many ways");
@@ -36,8 +32,14 @@ impl<'a> Fuel<'a> {
     }
 
     pub fn reserve(&self) -> Result<()> {
+        self.reserve_with(0)
+    }
+
+    /// Also asks for `other_bytes`, which were not paid for with fuel.
+    pub fn reserve_with(&self, other_bytes: usize) -> Result<()> {
         self.reserved.set(self.spent.get() + UNITS_PER_RESERVATION);
-        ensure!((self.may_hold)(self.reserved.get() * BYTES_PER_UNIT), "the request was cancelled");
+        let bytes = self.reserved.get() * BYTES_PER_UNIT + other_bytes;
+        ensure!((self.may_hold)(bytes), "the request was cancelled");
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use super::fuel::Fuel;
 /// The most that derivre may do to find a text which a regex matches, in its own units.
 const MAX_SEARCH_COST: u64 = 200_000;
 /// How many of derivre's units make a unit of fuel.
-pub const COST_PER_FUEL: u64 = 4;
+const COST_PER_FUEL: u64 = 4;
 /// How many bytes can be copied for a unit of fuel.
 const BYTES_PER_FUEL: usize = 1024;
 

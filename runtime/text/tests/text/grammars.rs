@@ -155,6 +155,16 @@ fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_ot
 }
 
 #[test]
+fn a_loose_tool_passes_over_what_is_costly_to_enforce() {
+    let set =
+        json!({"uniqueItems": true, "maxItems": 50, "items": {"enum": Vec::from_iter(0..250)}});
+    let loose = tool("f", json!({"properties": {"a": set, "b": {"multipleOf": 123_456_789}}}));
+    let request = json!({"tools": [loose], "tool_choice": "required"});
+    let call = r#"{"name": "f", "parameters": {"a": [9, 3], "b": 1}}"#;
+    assert!(allows(&Model::of("llama3"), &request, call));
+}
+
+#[test]
 fn a_loose_tool_that_a_pattern_or_a_negation_makes_impossible_takes_any_object() {
     let model = Model::of("llama3");
     for impossible in [

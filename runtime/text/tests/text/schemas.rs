@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::masks::allows;
-use crate::support::{Model, read_json, testdata, with_schema};
+use crate::support::{Model, read_json, testdata, with, with_schema};
 
 /// Each case is a schema, texts that it allows, and texts that it does not, divided by ` | `.
 #[track_caller]
@@ -67,6 +67,29 @@ fn a_divisor_may_be_large_or_small() {
     ]);
 }
 
+#[test]
+fn masks_find_the_multiples_within_bounds_among_tokens_of_three_digits() {
+    let model = Model::edited("llama3", |tokenizer, _| {
+        let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+        for number in 0..1000 {
+            let id = added.last().unwrap()["id"].as_u64().unwrap() + 1;
+            let fields = json!({"id": id, "content": format!("{number:03}"), "special": false});
+            added.push(with(&added[0], fields));
+        }
+    });
+    for (divisor, max, multiple) in
+        [(365, i32::MAX.into(), "730000365"), (1024, 1_i64 << 53, "1024003072")]
+    {
+        let schema =
+            json!({"type": "integer", "multipleOf": divisor, "minimum": -max, "maximum": max});
+        let schema = json!({"type": "array", "items": schema});
+        let mut grammar = model.grammar(&with_schema(&schema));
+        for token in model.encode(&format!("[{multiple}, -{multiple}]")) {
+            grammar.accept(token).and_then(|()| grammar.mask()).unwrap();
+        }
+    }
+}
+
 /// Without a limit on llguidance's first step, each of these takes minutes and gigabytes.
 #[test]
 fn a_divisor_whose_multiples_are_hard_to_find_is_refused() {
@@ -74,6 +97,8 @@ fn a_divisor_whose_multiples_are_hard_to_find_is_refused() {
     for schema in [
         json!({"multipleOf": 123_456_789}),
         json!({"allOf": [{"multipleOf": 10_007}, {"multipleOf": 10_009}]}),
+        // A larger schema has more fuel, and must not get a longer search.
+        json!({"multipleOf": 123_456_789, "$defs": {"a": {"oneOf": vec![true; 1000]}}}),
         json!({"multipleOf": 99_999_989, "maximum": u64::MAX}),
     ] {
         for request in as_answer_and_as_tool(&json!({"properties": {"a": schema}})) {
@@ -98,6 +123,8 @@ fn the_validator_does_not_object_where_regex_dialects_differ() {
         (pattern("^[^[:space:]][a[bc]]$"), r#""xc""#, r#"" c""#),
         (json!({"patternProperties": {"^[^[:digit:]]": false}}), r#"{"1]": 1}"#, r#"{"a": 1}"#),
         (pattern(r"^\s\S$"), "\"\u{feff}\u{85}\"", "\"\u{85}a\" | \" \u{feff}\""),
+        (pattern("^[^a&&b]$"), r#""a""#, r#""aa""#),
+        (pattern(r"(?-u)^\s$"), r#"" ""#, r#""a""#),
         (pattern(r"^\\s$"), r#""\\s""#, r#""\\ ""#),
     ]);
 }
@@ -235,6 +262,10 @@ fn a_refusal_gives_the_path_of_its_keyword() {
         (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "b/oneOf, a value may fit"),
         (json!({"maxLength": "3"}), "b/maxLength, the value must be an integer"),
         (json!({"const": 1.2345678901234567e30}), "b/const, a number beyond 64 bits"),
+        (
+            json!({"uniqueItems": true, "maxItems": 50, "items": {"enum": Vec::from_iter(0..250)}}),
+            "b, it has too many optional members",
+        ),
         (json!({"type": "integer", "minimum": 0.1, "maximum": 0.9}), "b, no value fits it"),
     ] {
         let error = model.refusal(&with_schema(&in_definition(inner)));

@@ -64,7 +64,8 @@ impl Model {
             vocab.as_object().map_or_else(|| vocab.as_array().unwrap().len(), |it| it.len());
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tokenizer.json"), json.to_string()).unwrap();
-        Self::try_load(folder.path(), words + 16, &settings)
+        let added = json["added_tokens"].as_array().map_or(0, Vec::len);
+        Self::try_load(folder.path(), words + added.max(16), &settings)
     }
 
     pub fn load(folder: &Path, vocab_size: usize, settings: &TokenizerSettings) -> Self {

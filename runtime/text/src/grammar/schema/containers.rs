@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::grammar::cfg::{Cfg, Count, Lexeme, Symbol};
 use crate::grammar::regexes::Regexes;
@@ -11,7 +11,9 @@ use crate::grammar::regexes::Regexes;
 const WHITE_SPACE: &str = r"( |\n[ \t]{0,24})?";
 /// A set of up to this many listed values may be written in any order, at one symbol for each
 /// subset. A larger set keeps the order of the list.
-const MAX_UNORDERED_SET: usize = 8;
+pub const MAX_UNORDERED_SET: usize = 8;
+/// Each pair of an optional member and a count puts two items in the parser's row, which has a limit.
+const MAX_MEMBERS_TIMES_COUNTS: usize = 5500;
 
 /// Each mark takes in the white space next to it, which saves the parser a step for each.
 #[derive(Clone, Copy)]
@@ -80,7 +82,13 @@ impl Container<'_, '_> {
         };
         // The ways to start the container, by how many members they have.
         let mut starts = BTreeMap::from([(0, vec![self.brackets.open])]);
+        let mut members_times_counts = 0;
         for member in members {
+            members_times_counts += if member.is_required { 0 } else { starts.len() };
+            ensure!(
+                members_times_counts <= MAX_MEMBERS_TIMES_COUNTS,
+                "it has too many optional members for such limits on their number"
+            );
             let mut next: BTreeMap<usize, Vec<Vec<Symbol>>> = BTreeMap::new();
             for (written, mut start) in starts {
                 if !member.is_required {

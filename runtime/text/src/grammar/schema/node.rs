@@ -189,6 +189,14 @@ impl Nodes {
         NodeId(self.0.len() - 1)
     }
 
+    /// An error about the first of `ids`, if there is one.
+    pub fn blame(&self, ids: &[NodeId], problem: anyhow::Error) -> anyhow::Error {
+        match ids.first() {
+            Some(&id) => self.error(id, None, problem),
+            None => problem,
+        }
+    }
+
     /// An error about a keyword of a node, or about the whole node, that starts with its path.
     pub fn error(&self, id: NodeId, keyword: Option<&str>, problem: impl Display) -> anyhow::Error {
         let ancestors = successors(Some(&self[id]), |node| Some(&self[node.parent?]));

@@ -17,6 +17,7 @@ pub const EXACT_FLOAT_DIGITS: usize = 15;
 /// A mask has to search pairs of a length and a remainder. With more remainders than this, that
 /// would be too much work, so the multiples may have any length.
 const MAX_REMAINDERS_WITH_A_LENGTH: u32 = 100;
+const MAX_CHEAP_REMAINDERS: u32 = 1024;
 const MAX_LISTED_MULTIPLES: i128 = 1024;
 /// Stands in for the smallest positive `f64`, which has 324 digits.
 const SMALLEST_POSITIVE: f64 = 1e-40;
@@ -86,6 +87,11 @@ impl Step {
             digits.checked_mul(10)?.checked_add(largest_digit)?;
         }
         Some(Self { digits, zeros, scale })
+    }
+
+    /// Whether finding its multiples can be more work than a request may take.
+    pub fn is_costly(self) -> bool {
+        self.digits > MAX_CHEAP_REMAINDERS
     }
 
     pub fn divides(self, number: &Decimal) -> bool {

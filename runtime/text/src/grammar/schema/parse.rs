@@ -260,10 +260,13 @@ impl<'a> Parser<'a, '_> {
                 "the divisor is 0, or has more than 8 significant digits or decimal places";
             self.unenforceable(at, "multipleOf", problem)?;
         }
+        // A tool that is not strict promises nothing, so it must not fail for a costly divisor.
+        let is_worthwhile =
+            |step: &Step| self.strictness == Strictness::Strict || !step.is_costly();
         Ok(NumberRules {
             minimums: self.bounds(at, "minimum", "exclusiveMinimum")?,
             maximums: self.bounds(at, "maximum", "exclusiveMaximum")?,
-            multiple_of: multiple_of.flatten(),
+            multiple_of: multiple_of.flatten().filter(is_worthwhile),
         })
     }
 

@@ -4,6 +4,7 @@
 //! translated from right to left, each part together with all that follows it.
 
 use anyhow::{Result, anyhow, bail};
+use jsonschema_regex::is_valid_ecma_regex;
 use llguidance::derivre::{ExprRef, RegexAst};
 use llguidance::regex_to_lark;
 use regex_syntax::ast::ErrorKind;
@@ -33,7 +34,9 @@ pub fn translate(source: &str, regexes: &mut Regexes) -> Result<ExprRef> {
 }
 
 fn parse(source: &str, regexes: &Regexes) -> Result<Hir> {
-    let mut source = with_javascript_classes(source);
+    let source = if is_javascript(source) { &spell_out_spaces(source) } else { source };
+    // As in JavaScript, `\d` and `\w` are ASCII.
+    let mut source = regex_to_lark(source, "dw");
     for index in 0..=MAX_LOOK_AHEADS {
         regexes.fuel.spend(source.len())?;
         let error = match regex_syntax::parse(&source) {
@@ -54,15 +57,20 @@ fn parse(source: &str, regexes: &Regexes) -> Result<Hir> {
     Err(anyhow!("the pattern has more than {MAX_LOOK_AHEADS} look-aheads"))
 }
 
-/// Makes `\d` and `\w` ASCII, and spells out `\s`.
-fn with_javascript_classes(source: &str) -> String {
+/// False for a pattern that only Rust reads, or that it reads otherwise, as it does `[a&&b]`.
+pub fn is_javascript(source: &str) -> bool {
+    let set_operators = ["&&", "--", "~~"];
+    is_valid_ecma_regex(source) && !set_operators.iter().any(|operator| source.contains(operator))
+}
+
+fn spell_out_spaces(source: &str) -> String {
     const ESCAPED_BACKSLASH: &str = r"\\";
     let spell_out = |piece: &str| {
         let piece = piece.replace(r"\s", &format!("[{JAVASCRIPT_SPACES}]"));
         piece.replace(r"\S", &format!("[^{JAVASCRIPT_SPACES}]"))
     };
     let pieces: Vec<_> = source.split(ESCAPED_BACKSLASH).map(spell_out).collect();
-    regex_to_lark(&pieces.join(ESCAPED_BACKSLASH), "dw")
+    pieces.join(ESCAPED_BACKSLASH)
 }
 
 /// Where in the string a part of the pattern begins.

@@ -136,8 +136,5 @@ fn follows_string_rules(schemas: &mut Schemas, nodes: &[NodeId], text: &str) -> 
 }
 
 fn matches_nothing(schemas: &mut Schemas, nodes: &[NodeId], regex: ExprRef) -> Result<bool> {
-    schemas.regexes.matches_nothing(regex).map_err(|problem| match nodes.first() {
-        Some(&id) => schemas.nodes.error(id, None, problem),
-        None => problem,
-    })
+    schemas.regexes.matches_nothing(regex).map_err(|problem| schemas.nodes.blame(nodes, problem))
 }

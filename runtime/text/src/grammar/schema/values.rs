@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use llguidance::derivre::ExprRef;
 use serde_json::Value;
 
-use super::containers::{Container, Member, Punctuation};
+use super::containers::{Container, MAX_UNORDERED_SET, Member, Punctuation};
 use super::merge::{Alternative, Schemas};
 use super::node::{Literal, NodeId, Nodes, Strictness, Types};
 use super::numbers::Domain;
@@ -165,7 +165,9 @@ impl<'a> JsonGrammar<'a> {
         if let Some(values) = self.unique_items(&nodes, &prefix, &rest, size)? {
             let values =
                 values.iter().map(|value| self.literal(value)).collect::<Result<Vec<_>>>()?;
-            Container { cfg: &mut self.cfg, symbol, brackets, comma, size }.set(&values)?;
+            Container { cfg: &mut self.cfg, symbol, brackets, comma, size }
+                .set(&values)
+                .map_err(|problem| self.schemas.nodes.blame(&nodes, problem))?;
         } else {
             let prefix =
                 prefix.into_iter().map(|item| self.value(item)).collect::<Result<Vec<_>>>()?;
@@ -196,8 +198,11 @@ impl<'a> JsonGrammar<'a> {
         let ways = self.schemas.alternatives(rest)?;
         let strictness = self.schemas.nodes[owner].strictness;
         if prefix.is_empty() {
-            if let Some(values) = self.all_values(&ways, strictness)? {
-                return Ok(Some(values));
+            if let Some(values) = self.all_values(&ways)? {
+                // A long list fixes the order of the items and is costly, which only a promise is worth.
+                let is_worthwhile =
+                    strictness == Strictness::Strict || values.len() <= MAX_UNORDERED_SET;
+                return Ok(is_worthwhile.then_some(values));
             }
             if ways.iter().all(|way| self.can_always_be_extended(way)) {
                 self.needs_duplicate_check = true;
@@ -214,20 +219,11 @@ impl<'a> JsonGrammar<'a> {
         }
     }
 
-    /// A long list fixes the order of a set, so one is made for a range only where it is needed.
-    fn all_values(
-        &mut self,
-        ways: &[Alternative],
-        strictness: Strictness,
-    ) -> Result<Option<IndexSet<Literal>>> {
-        let list = match strictness {
-            Strictness::Strict => scalars::few_values,
-            Strictness::Lenient => scalars::literals,
-        };
+    fn all_values(&mut self, ways: &[Alternative]) -> Result<Option<IndexSet<Literal>>> {
         let mut values = IndexSet::new();
         for way in ways {
             one_of::needed_tags(&mut self.schemas, way)?;
-            match list(&mut self.schemas, &way.nodes, way.types)? {
+            match scalars::few_values(&mut self.schemas, &way.nodes, way.types)? {
                 Some(literals) => values.extend(literals),
                 None => return Ok(None),
             }
@@ -258,7 +254,8 @@ impl<'a> JsonGrammar<'a> {
         let symbol = self.cfg.nonterminal()?;
         if let Some(keys) = keys::of(&mut self.schemas, nodes, tags)? {
             let sizes = self.schemas.nodes.objects(nodes).map(|rules| rules.size);
-            self.define_object(symbol, keys, sizes.fold(Count::default(), Count::intersect))?;
+            self.define_object(symbol, keys, sizes.fold(Count::default(), Count::intersect))
+                .map_err(|problem| self.schemas.nodes.blame(nodes, problem))?;
         }
         self.known.objects.insert(key, symbol);
         Ok(symbol)
