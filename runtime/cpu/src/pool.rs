@@ -15,8 +15,10 @@ use anyhow::{Context, Result};
 
 /// Longer than the serial work between two regions of a step.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(200);
-/// Spins between offers of the core to another thread.
-const SPINS_PER_YIELD: usize = 64;
+/// Longer than a task takes, unless its thread has lost its core. A yield gives away a whole time
+/// slice, even to a thread of low priority, so it has to be rare.
+const SPIN_BEFORE_YIELD: Duration = Duration::from_millis(1);
+const SPINS_PER_CLOCK_READING: usize = 64;
 /// Rows in one task of a row-wise kernel. Fewer are not worth handing to another thread.
 const TASK_ROWS: usize = 8;
 
@@ -51,26 +53,24 @@ impl Shared {
     fn work(&self) {
         while !self.closed.load(Acquire) {
             self.run_unclaimed_tasks();
-            let idle_since = Instant::now();
-            while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
-                if idle_since.elapsed() > SPIN_BEFORE_SLEEP {
-                    thread::park();
-                    break;
-                }
+            if !spin_until(|| self.unclaimed.load(Relaxed) > 0, SPIN_BEFORE_SLEEP) {
+                thread::park();
             }
         }
     }
 }
 
-/// Polls for a moment; if the condition is still false, yields the core and says so.
-fn spin_until(condition: impl Fn() -> bool) -> bool {
-    for _ in 0..SPINS_PER_YIELD {
-        if condition() {
-            return true;
+/// Returns false if the condition has not come true within `timeout`.
+fn spin_until(condition: impl Fn() -> bool, timeout: Duration) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < timeout {
+        for _ in 0..SPINS_PER_CLOCK_READING {
+            if condition() {
+                return true;
+            }
+            std::hint::spin_loop();
         }
-        std::hint::spin_loop();
     }
-    thread::yield_now();
     false
 }
 
@@ -108,7 +108,9 @@ impl Pool {
         shared.unclaimed.store(tasks, Release);
         self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
         shared.run_unclaimed_tasks();
-        while !spin_until(|| shared.unfinished.load(Acquire) == 0) {}
+        while !spin_until(|| shared.unfinished.load(Acquire) == 0, SPIN_BEFORE_YIELD) {
+            thread::yield_now();
+        }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 

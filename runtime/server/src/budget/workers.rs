@@ -4,12 +4,13 @@
 //! another kind or weight. Queues are first come, first served, and one request has only a few jobs
 //! in them at a time, so requests take turns however many choices they have.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cpu_time::ThreadTime;
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Semaphore, oneshot};
 
 /// A job that reads or writes more than this is heavy.
@@ -22,6 +23,12 @@ const MIN_LIGHT_WORKERS: usize = 16;
 /// Added to the nice value of heavy jobs. Beside a busy thread of the engine, such a job gets about
 /// a tenth of the core.
 const HEAVY_NICENESS: i32 = 10;
+
+/// Heavy jobs reuse these threads. Linux gives a new thread a full time slice whatever its nice
+/// value, so short jobs that each had their own would take as much of a core as the engine.
+static HEAVY_THREADS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_current_thread().thread_name("heavy-work").on_thread_start(lower_priority).build()
+});
 
 #[derive(Debug, Clone, Copy)]
 pub enum Work {
@@ -137,20 +144,26 @@ impl Share {
     }
 }
 
-fn spawn(work: Work, weight: Weight, job: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    let thread = |name: &str| thread::Builder::new().name(name.to_owned());
-    match (weight, work) {
-        // On Linux each thread has a nice value of its own. It cannot be lowered again, so the
-        // thread cannot be one of a pool.
-        (Weight::Heavy, _) => drop(thread("heavy-work").spawn(|| {
-            _ = rustix::process::nice(HEAVY_NICENESS);
-            job();
-        })?),
+fn spawn(work: Work, weight: Weight, job: impl FnOnce() + Send + 'static) -> Result<()> {
+    match (work, weight) {
         // The tokenizer keeps up to 80 MB of words for as long as a thread lives.
-        (Weight::Light, Work::Tokenize { .. }) => drop(thread("tokenize").spawn(job)?),
-        (Weight::Light, _) => drop(tokio::task::spawn_blocking(job)),
+        (Work::Tokenize { .. }, _) => {
+            thread::Builder::new().name("tokenize".to_owned()).spawn(move || {
+                if weight == Weight::Heavy {
+                    lower_priority();
+                }
+                job();
+            })?;
+        }
+        (_, Weight::Light) => drop(tokio::task::spawn_blocking(job)),
+        (_, Weight::Heavy) => drop(HEAVY_THREADS.as_ref()?.spawn_blocking(job)),
     }
     Ok(())
+}
+
+/// On Linux each thread has a nice value of its own, which it cannot take back.
+fn lower_priority() {
+    _ = rustix::process::nice(HEAVY_NICENESS);
 }
 
 /// It reads the thread's CPU time, so a cheap mask on a busy machine does not look heavy.
