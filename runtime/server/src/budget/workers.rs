@@ -19,15 +19,20 @@ const MAX_LIGHT_BYTES: usize = 64 << 10;
 const MAX_LIGHT_COMPILE_STEPS: usize = 1 << 20;
 /// A request's masks are heavy once they have taken more CPU time than this on average.
 const MAX_LIGHT_MASK_TIME: Duration = Duration::from_millis(5);
+/// With more schemas than this, one mask among cheap ones can take as long as a step.
+const MAX_SMALL_SCHEMA_BYTES: usize = 16 << 10;
 const MIN_LIGHT_WORKERS: usize = 16;
-/// Added to the nice value of heavy jobs. Beside a busy thread of the engine, such a job gets about
-/// a tenth of the core.
-const HEAVY_NICENESS: i32 = 10;
+/// Added to the nice value of jobs that may take long. Beside a busy thread of the engine, such a job
+/// gets about a tenth of the core.
+const NICENESS: i32 = 10;
 
-/// Heavy jobs reuse these threads. Linux gives a new thread a full time slice whatever its nice
+/// Those jobs reuse these threads. Linux gives a new thread a full time slice whatever its nice
 /// value, so short jobs that each had their own would take as much of a core as the engine.
-static HEAVY_THREADS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    Builder::new_current_thread().thread_name("heavy-work").on_thread_start(lower_priority).build()
+static NICE_THREADS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_current_thread()
+        .thread_name("low-priority")
+        .on_thread_start(lower_priority)
+        .build()
 });
 
 #[derive(Debug, Clone, Copy)]
@@ -38,8 +43,8 @@ pub enum Work {
     Compile { max_steps: usize },
     /// Making the engine's requests, or the JSON of a reply, of about this size.
     Build { bytes: usize },
-    /// Advancing a grammar by one token, and computing the next mask.
-    Mask,
+    /// Advancing a grammar of this size by one token, and computing the next mask.
+    Mask { schema_bytes: usize },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,7 +89,7 @@ impl Workers {
             Work::Tokenize { .. } => &self.tokenize,
             Work::Compile { .. } => &self.compile,
             Work::Build { .. } => &self.build,
-            Work::Mask => &self.mask,
+            Work::Mask { .. } => &self.mask,
         };
         match weight {
             Weight::Light => &queues.light,
@@ -118,7 +123,7 @@ impl Share {
         let turn = Arc::clone(&self.turns).acquire_owned().await?;
         let weight = self.weight(work);
         let worker = Arc::clone(self.workers.queue(work, weight)).acquire_owned().await?;
-        let masks = matches!(work, Work::Mask).then(|| Arc::clone(&self.masks));
+        let masks = matches!(work, Work::Mask { .. }).then(|| Arc::clone(&self.masks));
         let (sender, output) = oneshot::channel();
         spawn(work, weight, move || {
             let output = match masks {
@@ -135,7 +140,7 @@ impl Share {
         let is_heavy = match work {
             Work::Tokenize { bytes } | Work::Build { bytes } => bytes > MAX_LIGHT_BYTES,
             Work::Compile { max_steps } => max_steps > MAX_LIGHT_COMPILE_STEPS,
-            Work::Mask => {
+            Work::Mask { .. } => {
                 let masks = lock(&self.masks);
                 masks.total > MAX_LIGHT_MASK_TIME * masks.count
             }
@@ -145,25 +150,27 @@ impl Share {
 }
 
 fn spawn(work: Work, weight: Weight, job: impl FnOnce() + Send + 'static) -> Result<()> {
-    match (work, weight) {
+    let may_take_long = weight == Weight::Heavy
+        || matches!(work, Work::Mask { schema_bytes } if schema_bytes > MAX_SMALL_SCHEMA_BYTES);
+    match work {
         // The tokenizer keeps up to 80 MB of words for as long as a thread lives.
-        (Work::Tokenize { .. }, _) => {
+        Work::Tokenize { .. } => {
             thread::Builder::new().name("tokenize".to_owned()).spawn(move || {
-                if weight == Weight::Heavy {
+                if may_take_long {
                     lower_priority();
                 }
                 job();
             })?;
         }
-        (_, Weight::Light) => drop(tokio::task::spawn_blocking(job)),
-        (_, Weight::Heavy) => drop(HEAVY_THREADS.as_ref()?.spawn_blocking(job)),
+        _ if may_take_long => drop(NICE_THREADS.as_ref()?.spawn_blocking(job)),
+        _ => drop(tokio::task::spawn_blocking(job)),
     }
     Ok(())
 }
 
 /// On Linux each thread has a nice value of its own, which it cannot take back.
 fn lower_priority() {
-    _ = rustix::process::nice(HEAVY_NICENESS);
+    _ = rustix::process::nice(NICENESS);
 }
 
 /// It reads the thread's CPU time, so a cheap mask on a busy machine does not look heavy.
@@ -193,6 +200,7 @@ mod tests {
 
     const CORES: usize = 4;
     const LARGE: usize = MAX_LIGHT_BYTES + 1;
+    const SMALL_MASK: Work = Work::Mask { schema_bytes: 1 };
 
     /// Jobs that run until the test lets them end.
     #[derive(Clone, Default)]
@@ -221,6 +229,14 @@ mod tests {
         }
     }
 
+    fn niceness() -> i32 {
+        rustix::process::getpriority_process(None).unwrap()
+    }
+
+    fn lowered_niceness() -> i32 {
+        (niceness() + NICENESS).min(19)
+    }
+
     async fn soon<T>(work: impl Future<Output = T>) -> T {
         tokio::time::timeout(Duration::from_secs(60), work).await.expect("it waits for other jobs")
     }
@@ -234,7 +250,7 @@ mod tests {
         let submit = |_| jobs.submit(workers.share(), Work::Tokenize { bytes: LARGE });
         let mut large: Vec<_> = (0..3 * CORES).map(submit).collect();
         jobs.wait_until_started(CORES).await;
-        for work in [Work::Tokenize { bytes: 1 }, Work::Build { bytes: LARGE }, Work::Mask] {
+        for work in [Work::Tokenize { bytes: 1 }, Work::Build { bytes: LARGE }, SMALL_MASK] {
             soon(workers.share().run(work, || ())).await.unwrap();
         }
         assert_eq!(jobs.started.load(SeqCst), CORES);
@@ -258,28 +274,35 @@ mod tests {
         let jobs = Jobs::default();
         let _gate = jobs.gate.write().unwrap();
         let many = workers.share();
-        (0..48).for_each(|_| drop(jobs.submit(many.clone(), Work::Mask)));
+        (0..48).for_each(|_| drop(jobs.submit(many.clone(), SMALL_MASK)));
         jobs.wait_until_started(CORES / 2).await;
-        soon(workers.share().run(Work::Mask, || ())).await.unwrap();
+        soon(workers.share().run(SMALL_MASK, || ())).await.unwrap();
         assert_eq!(jobs.started.load(SeqCst), CORES / 2);
     }
 
     #[tokio::test]
     async fn masks_that_use_much_cpu_time_lose_priority_and_those_that_only_wait_do_not() {
         let workers = Arc::new(Workers::new(CORES));
-        let niceness = || rustix::process::getpriority_process(None).unwrap();
         let waiting = workers.share();
-        waiting.run(Work::Mask, || thread::sleep(4 * MAX_LIGHT_MASK_TIME)).await.unwrap();
-        assert_eq!(waiting.weight(Work::Mask), Weight::Light);
+        waiting.run(SMALL_MASK, || thread::sleep(4 * MAX_LIGHT_MASK_TIME)).await.unwrap();
+        assert_eq!(waiting.weight(SMALL_MASK), Weight::Light);
 
         let busy = workers.share();
         let spin = || {
             let started = ThreadTime::now();
             while started.elapsed() < 2 * MAX_LIGHT_MASK_TIME {}
         };
-        busy.run(Work::Mask, spin).await.unwrap();
-        assert_eq!(busy.weight(Work::Mask), Weight::Heavy);
-        let lowered = (niceness() + HEAVY_NICENESS).min(19);
-        assert_eq!(busy.run(Work::Mask, niceness).await.unwrap(), lowered);
+        busy.run(SMALL_MASK, spin).await.unwrap();
+        assert_eq!(busy.weight(SMALL_MASK), Weight::Heavy);
+        assert_eq!(busy.run(SMALL_MASK, niceness).await.unwrap(), lowered_niceness());
+    }
+
+    #[tokio::test]
+    async fn the_cheap_masks_of_a_large_grammar_have_low_priority_but_wait_for_no_heavy_mask() {
+        let share = Arc::new(Workers::new(CORES)).share();
+        assert_eq!(share.run(SMALL_MASK, niceness).await.unwrap(), niceness());
+        let large = Work::Mask { schema_bytes: MAX_SMALL_SCHEMA_BYTES + 1 };
+        assert_eq!(share.run(large, niceness).await.unwrap(), lowered_niceness());
+        assert_eq!(share.weight(large), Weight::Light);
     }
 }

@@ -54,7 +54,8 @@ impl GrammarState {
             own.charge.resize(own.grammar.memory_bytes())?;
             Ok::<_, Failure>((output, own))
         };
-        let (output, own) = self.share.run(Work::Mask, job).await.map_err(Failure::Grammar)??;
+        let work = Work::Mask { schema_bytes: self.start.schema_bytes };
+        let (output, own) = self.share.run(work, job).await.map_err(Failure::Grammar)??;
         self.own = Some(own);
         Ok(output)
     }

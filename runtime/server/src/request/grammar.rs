@@ -19,6 +19,7 @@ pub struct CompiledGrammar {
     pub grammar: Grammar,
     /// The tokens that a reply may start with.
     pub first_mask: Mask,
+    pub schema_bytes: usize,
     _charge: Charge,
 }
 
@@ -30,13 +31,14 @@ impl PendingGrammar {
     /// A grammar from the cache needs only its first mask, and does not wait for any compiler.
     pub fn work(&self) -> Work {
         match self.plan.cost() {
-            GrammarCost::Cached => Work::Mask,
+            GrammarCost::Cached => Work::Mask { schema_bytes: self.schema_bytes() },
             GrammarCost::Compile { max_steps } => Work::Compile { max_steps },
         }
     }
 
     /// Its memory is charged to `account` as it grows, and it stops soon after that has ended.
     pub fn compile(self, account: &Account) -> Result<CompiledGrammar, ApiError> {
+        let schema_bytes = self.schema_bytes();
         let Self { plan, param_names } = self;
         let charge = Mutex::new(account.charge(Resource::GrammarBytes, 0)?);
         let may_hold = |bytes| {
@@ -53,6 +55,11 @@ impl PendingGrammar {
         })?;
         let mut charge = charge.into_inner().unwrap_or_else(PoisonError::into_inner);
         charge.resize(grammar.shared_bytes() + grammar.memory_bytes())?;
-        Ok(CompiledGrammar { grammar, first_mask: first_mask.into(), _charge: charge })
+        Ok(CompiledGrammar {
+            grammar,
+            first_mask: first_mask.into(),
+            schema_bytes,
+            _charge: charge,
+        })
     }
 }
