@@ -23,8 +23,8 @@ const MAX_LIGHT_MASK_TIME: Duration = Duration::from_millis(5);
 const MAX_SMALL_SCHEMA_BYTES: usize = 16 << 10;
 const MIN_LIGHT_WORKERS: usize = 16;
 /// Added to the nice value of jobs that may take long. Beside a busy thread of the engine, such a job
-/// gets about a tenth of the core.
-const NICENESS: i32 = 10;
+/// gets 3% of the core. It has to be that little: a whole step waits while one thread is held up.
+const NICENESS: i32 = 15;
 
 /// Those jobs reuse these threads. Linux gives a new thread a full time slice whatever its nice
 /// value, so short jobs that each had their own would take as much of a core as the engine.
