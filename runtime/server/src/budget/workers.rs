@@ -26,7 +26,7 @@ const MIN_LIGHT_WORKERS: usize = 16;
 /// gets 3% of the core. It has to be that little: a whole step waits while one thread is held up.
 const NICENESS: i32 = 15;
 
-/// Those jobs reuse these threads. Linux gives a new thread a full time slice whatever its nice
+/// Threads of low priority are reused. Linux gives a new thread a full time slice whatever its nice
 /// value, so short jobs that each had their own would take as much of a core as the engine.
 static NICE_THREADS: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_current_thread()

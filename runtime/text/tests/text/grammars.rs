@@ -134,9 +134,9 @@ fn a_request_that_demands_nothing_has_no_grammar() {
 #[test]
 fn a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced() {
     let model = Model::of("llama3");
-    let loose =
+    let lenient =
         tool("f", json!({"properties": {"n": {"type": "array", "contains": {"const": 1}}}}));
-    let mut request = json!({"tools": [loose], "tool_choice": "required"});
+    let mut request = json!({"tools": [lenient], "tool_choice": "required"});
     assert!(allows(&model, &request, r#"{"name": "f", "parameters": {"n": []}}"#));
     assert!(!allows(&model, &request, r#"{"name": "f", "parameters": {"n": 1}}"#));
     request["tools"][0]["function"]["strict"] = true.into();
@@ -144,7 +144,7 @@ fn a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced() {
 }
 
 #[test]
-fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_others() {
+fn a_lenient_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_others() {
     let model = Model::of("llama3");
     let ahead = tool("f", json!({"properties": {"a": {"type": "string", "pattern": r"(x)\1"}}}));
     let plain = tool("g", json!({"properties": {"n": {"type": "integer"}}}));
@@ -155,25 +155,39 @@ fn a_loose_tool_whose_schema_does_not_compile_takes_any_object_and_spares_the_ot
 }
 
 #[test]
-fn a_loose_tool_passes_over_what_is_costly_to_enforce() {
+fn a_lenient_tool_passes_over_what_is_costly_to_enforce() {
     let set =
         json!({"uniqueItems": true, "maxItems": 50, "items": {"enum": Vec::from_iter(0..250)}});
-    let loose = tool("f", json!({"properties": {"a": set, "b": {"multipleOf": 123_456_789}}}));
-    let request = json!({"tools": [loose], "tool_choice": "required"});
+    let lenient = tool("f", json!({"properties": {"a": set, "b": {"multipleOf": 123_456_789}}}));
+    let request = json!({"tools": [lenient], "tool_choice": "required"});
     let call = r#"{"name": "f", "parameters": {"a": [9, 3], "b": 1}}"#;
     assert!(allows(&Model::of("llama3"), &request, call));
 }
 
 #[test]
-fn a_loose_tool_that_a_pattern_or_a_negation_makes_impossible_takes_any_object() {
+fn a_lenient_tool_counts_its_properties_only_if_few_are_optional() {
+    let allows_three = |optional: usize, limit: usize| {
+        let properties: serde_json::Map<_, _> =
+            (0..optional).map(|index| (format!("p{index}"), json!({"type": "null"}))).collect();
+        let schema = json!({"properties": properties, "minProperties": limit});
+        let request = json!({"tools": [tool("f", schema)], "tool_choice": "required"});
+        let call = r#"{"name": "f", "parameters": {"p0": null, "p1": null, "p2": null}}"#;
+        allows(&Model::of("llama3"), &request, call)
+    };
+    assert!(!allows_three(73, 70));
+    assert!(allows_three(300, 30));
+}
+
+#[test]
+fn a_lenient_tool_that_a_pattern_or_a_negation_makes_impossible_takes_any_object() {
     let model = Model::of("llama3");
     for impossible in [
         json!({"type": "string", "not": {}}),
         json!({"type": "string", "pattern": "a^b"}),
         json!({"type": "string", "pattern": "^x", "format": "date"}),
     ] {
-        let loose = tool("f", json!({"properties": {"a": impossible}, "required": ["a"]}));
-        let request = json!({"tools": [loose], "tool_choice": "required"});
+        let lenient = tool("f", json!({"properties": {"a": impossible}, "required": ["a"]}));
+        let request = json!({"tools": [lenient], "tool_choice": "required"});
         assert!(allows(&model, &request, r#"{"name": "f", "parameters": {"a": "y"}}"#));
     }
 }

@@ -123,6 +123,7 @@ fn the_validator_does_not_object_where_regex_dialects_differ() {
         (pattern("^[^[:space:]][a[bc]]$"), r#""xc""#, r#"" c""#),
         (json!({"patternProperties": {"^[^[:digit:]]": false}}), r#"{"1]": 1}"#, r#"{"a": 1}"#),
         (pattern(r"^\s\S$"), "\"\u{feff}\u{85}\"", "\"\u{85}a\" | \" \u{feff}\""),
+        (pattern(r"^(?!x)[a-z]--[a-z]\S$"), "\"a--b\u{85}\"", "\"a--b\u{feff}\""),
         (pattern("^[^a&&b]$"), r#""a""#, r#""aa""#),
         (pattern(r"(?-u)^\s$"), r#"" ""#, r#""a""#),
         (pattern(r"^\\s$"), r#""\\s""#, r#""\\ ""#),
@@ -264,7 +265,7 @@ fn a_refusal_gives_the_path_of_its_keyword() {
         (json!({"const": 1.2345678901234567e30}), "b/const, a number beyond 64 bits"),
         (
             json!({"uniqueItems": true, "maxItems": 50, "items": {"enum": Vec::from_iter(0..250)}}),
-            "b, it has too many optional members",
+            "b, its optional properties or listed values, times the limit",
         ),
         (json!({"type": "integer", "minimum": 0.1, "maximum": 0.9}), "b, no value fits it"),
     ] {

@@ -38,6 +38,12 @@ pub struct Member {
     pub is_required: bool,
 }
 
+/// Whether any limit on the number of `members` can be enforced.
+pub fn are_cheap_to_count(members: &[Member]) -> bool {
+    let optional = members.iter().filter(|member| !member.is_required).count();
+    optional * (members.len() + 1) <= MAX_MEMBERS_TIMES_COUNTS
+}
+
 impl Punctuation {
     pub fn new(cfg: &mut Cfg, regexes: &mut Regexes) -> Result<Self> {
         let mut mark = |source: &str| {
@@ -87,7 +93,8 @@ impl Container<'_, '_> {
             members_times_counts += if member.is_required { 0 } else { starts.len() };
             ensure!(
                 members_times_counts <= MAX_MEMBERS_TIMES_COUNTS,
-                "it has too many optional members for such limits on their number"
+                "its optional properties or listed values, times the limit on how many are written, \
+                 come to more than {MAX_MEMBERS_TIMES_COUNTS}"
             );
             let mut next: BTreeMap<usize, Vec<Vec<Symbol>>> = BTreeMap::new();
             for (written, mut start) in starts {

@@ -17,6 +17,7 @@ pub const EXACT_FLOAT_DIGITS: usize = 15;
 /// A mask has to search pairs of a length and a remainder. With more remainders than this, that
 /// would be too much work, so the multiples may have any length.
 const MAX_REMAINDERS_WITH_A_LENGTH: u32 = 100;
+/// The largest divisor in everyday use for which a mask's search usually stays within its bound.
 const MAX_CHEAP_REMAINDERS: u32 = 1024;
 const MAX_LISTED_MULTIPLES: i128 = 1024;
 /// Stands in for the smallest positive `f64`, which has 324 digits.

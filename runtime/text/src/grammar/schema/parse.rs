@@ -256,11 +256,10 @@ impl<'a> Parser<'a, '_> {
         let divisor = self.get(at, "multipleOf", "a number", Value::as_number)?;
         let multiple_of = divisor.map(|divisor| Step::new(&decimal(divisor)));
         if multiple_of == Some(None) {
-            let problem =
-                "the divisor is 0, or has more than 8 significant digits or decimal places";
+            let problem = "the divisor is 0, is too large, or has more than 8 significant digits or decimal places";
             self.unenforceable(at, "multipleOf", problem)?;
         }
-        // A tool that is not strict promises nothing, so it must not fail for a costly divisor.
+        // A tool that is not strict promises nothing, so a costly divisor is passed over.
         let is_worthwhile =
             |step: &Step| self.strictness == Strictness::Strict || !step.is_costly();
         Ok(NumberRules {

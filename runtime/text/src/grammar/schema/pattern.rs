@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use jsonschema_regex::is_valid_ecma_regex;
 use llguidance::derivre::{ExprRef, RegexAst};
 use llguidance::regex_to_lark;
-use regex_syntax::ast::ErrorKind;
+use regex_syntax::ast::{self, ClassSetBinaryOp, ErrorKind};
 use regex_syntax::hir::{Capture, Dot, Hir, HirKind, Look};
 
 use crate::grammar::regexes::Regexes;
@@ -59,8 +59,28 @@ fn parse(source: &str, regexes: &Regexes) -> Result<Hir> {
 
 /// False for a pattern that only Rust reads, or that it reads otherwise, as it does `[a&&b]`.
 pub fn is_javascript(source: &str) -> bool {
-    let set_operators = ["&&", "--", "~~"];
-    is_valid_ecma_regex(source) && !set_operators.iter().any(|operator| source.contains(operator))
+    is_valid_ecma_regex(source) && !has_set_operator(source)
+}
+
+fn has_set_operator(source: &str) -> bool {
+    struct StopAtOperator;
+
+    impl ast::Visitor for StopAtOperator {
+        type Output = ();
+        type Err = ();
+
+        fn visit_class_set_binary_op_pre(&mut self, _: &ClassSetBinaryOp) -> Result<(), ()> {
+            Err(())
+        }
+
+        fn finish(self) -> Result<(), ()> {
+            Ok(())
+        }
+    }
+
+    let without_look_aheads = source.replace("(?=", "(?:").replace("(?!", "(?:");
+    let tree = ast::parse::Parser::new().parse(&without_look_aheads);
+    tree.is_ok_and(|tree| ast::visit(&tree, StopAtOperator).is_err())
 }
 
 fn spell_out_spaces(source: &str) -> String {

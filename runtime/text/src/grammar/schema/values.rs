@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use llguidance::derivre::ExprRef;
 use serde_json::Value;
 
-use super::containers::{Container, MAX_UNORDERED_SET, Member, Punctuation};
+use super::containers::{Container, MAX_UNORDERED_SET, Member, Punctuation, are_cheap_to_count};
 use super::merge::{Alternative, Schemas};
 use super::node::{Literal, NodeId, Nodes, Strictness, Types};
 use super::numbers::Domain;
@@ -199,7 +199,7 @@ impl<'a> JsonGrammar<'a> {
         let strictness = self.schemas.nodes[owner].strictness;
         if prefix.is_empty() {
             if let Some(values) = self.all_values(&ways)? {
-                // A long list fixes the order of the items and is costly, which only a promise is worth.
+                // A long list is costly and fixes the items' order, so only a strict schema gets one.
                 let is_worthwhile =
                     strictness == Strictness::Strict || values.len() <= MAX_UNORDERED_SET;
                 return Ok(is_worthwhile.then_some(values));
@@ -253,15 +253,14 @@ impl<'a> JsonGrammar<'a> {
         let (nodes, tags) = &key;
         let symbol = self.cfg.nonterminal()?;
         if let Some(keys) = keys::of(&mut self.schemas, nodes, tags)? {
-            let sizes = self.schemas.nodes.objects(nodes).map(|rules| rules.size);
-            self.define_object(symbol, keys, sizes.fold(Count::default(), Count::intersect))
+            self.define_object(symbol, keys, nodes)
                 .map_err(|problem| self.schemas.nodes.blame(nodes, problem))?;
         }
         self.known.objects.insert(key, symbol);
         Ok(symbol)
     }
 
-    fn define_object(&mut self, symbol: Symbol, keys: keys::Keys, size: Count) -> Result<()> {
+    fn define_object(&mut self, symbol: Symbol, keys: keys::Keys, nodes: &[NodeId]) -> Result<()> {
         let Punctuation { comma, colon, braces, .. } = self.punctuation;
         let mut members = Vec::new();
         for key in keys.named {
@@ -275,6 +274,7 @@ impl<'a> JsonGrammar<'a> {
             let name = self.cfg.terminal(Lexeme::Greedy(name))?;
             free_members.push([name, colon, self.value(keys.schemas)?]);
         }
+        let size = self.object_size(nodes, &members);
         let mut rest = None;
         if !free_members.is_empty() {
             rest = Some(self.cfg.choice(&free_members)?);
@@ -284,6 +284,16 @@ impl<'a> JsonGrammar<'a> {
         }
         Container { cfg: &mut self.cfg, symbol, brackets: braces, comma, size }
             .selection(&members, rest)
+    }
+
+    /// A lenient schema's limits are passed over where they might be too costly.
+    fn object_size(&self, nodes: &[NodeId], members: &[Member]) -> Count {
+        let is_strict = |&id: &NodeId| self.schemas.nodes[id].strictness == Strictness::Strict;
+        if !nodes.iter().any(is_strict) && !are_cheap_to_count(members) {
+            return Count::default();
+        }
+        let sizes = self.schemas.nodes.objects(nodes).map(|rules| rules.size);
+        sizes.fold(Count::default(), Count::intersect)
     }
 
     fn literal(&mut self, literal: &Literal) -> Result<Symbol> {
