@@ -165,17 +165,31 @@ fn a_lenient_tool_passes_over_what_is_costly_to_enforce() {
 }
 
 #[test]
-fn a_lenient_tool_counts_its_properties_only_if_few_are_optional() {
-    let allows_three = |optional: usize, limit: usize| {
-        let properties: serde_json::Map<_, _> =
-            (0..optional).map(|index| (format!("p{index}"), json!({"type": "null"}))).collect();
-        let schema = json!({"properties": properties, "minProperties": limit});
-        let request = json!({"tools": [tool("f", schema)], "tool_choice": "required"});
-        let call = r#"{"name": "f", "parameters": {"p0": null, "p1": null, "p2": null}}"#;
-        allows(&Model::of("llama3"), &request, call)
+fn a_lenient_tool_is_not_refused_for_many_sets_or_counted_objects() {
+    let numbered = |count: usize, schema: &dyn Fn(usize) -> Value| -> Value {
+        (0..count).map(|index| (format!("p{index}"), schema(index))).collect()
     };
-    assert!(!allows_three(73, 70));
-    assert!(allows_three(300, 30));
+    let set =
+        |first| json!({"uniqueItems": true, "items": {"enum": Vec::from_iter(first..first + 8)}});
+    let counted = |optional| json!({"properties": numbered(optional, &|_| json!({"type": "null"})), "maxProperties": 60});
+    let properties = [numbered(500, &set), numbered(25, &|index| counted(61 + index))];
+    let model = Model::of("llama3");
+    for properties in properties {
+        let lenient = tool("f", json!({"properties": properties}));
+        let request = json!({"tools": [lenient], "tool_choice": "required"});
+        assert!(allows(&model, &request, r#"{"name": "f", "parameters": {}}"#));
+    }
+}
+
+#[test]
+fn a_lenient_tool_counts_its_properties_if_none_that_it_names_is_optional() {
+    let allows_two = |required: &[&str]| {
+        let schema = json!({"properties": {"a": {}}, "required": required, "maxProperties": 1});
+        let request = json!({"tools": [tool("f", schema)], "tool_choice": "required"});
+        allows(&Model::of("llama3"), &request, r#"{"name": "f", "parameters": {"a": 1, "b": 2}}"#)
+    };
+    assert!(!allows_two(&["a"]));
+    assert!(allows_two(&[]));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::grammar::regexes::Regexes;
 const WHITE_SPACE: &str = r"( |\n[ \t]{0,24})?";
 /// A set of up to this many listed values may be written in any order, at one symbol for each
 /// subset. A larger set keeps the order of the list.
-pub const MAX_UNORDERED_SET: usize = 8;
+const MAX_UNORDERED_SET: usize = 8;
 /// Each pair of an optional member and a count puts two items in the parser's row, which has a limit.
 const MAX_MEMBERS_TIMES_COUNTS: usize = 5500;
 
@@ -36,12 +36,6 @@ pub struct Brackets {
 pub struct Member {
     pub symbols: Vec<Symbol>,
     pub is_required: bool,
-}
-
-/// Whether any limit on the number of `members` can be enforced.
-pub fn are_cheap_to_count(members: &[Member]) -> bool {
-    let optional = members.iter().filter(|member| !member.is_required).count();
-    optional * (members.len() + 1) <= MAX_MEMBERS_TIMES_COUNTS
 }
 
 impl Punctuation {

@@ -63,6 +63,7 @@ pub fn is_javascript(source: &str) -> bool {
 }
 
 fn has_set_operator(source: &str) -> bool {
+    /// Its error says that it has found one.
     struct StopAtOperator;
 
     impl ast::Visitor for StopAtOperator {
@@ -78,6 +79,7 @@ fn has_set_operator(source: &str) -> bool {
         }
     }
 
+    // regex-syntax cannot parse a look-ahead.
     let without_look_aheads = source.replace("(?=", "(?:").replace("(?!", "(?:");
     let tree = ast::parse::Parser::new().parse(&without_look_aheads);
     tree.is_ok_and(|tree| ast::visit(&tree, StopAtOperator).is_err())

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use llguidance::derivre::ExprRef;
 use serde_json::Value;
 
-use super::containers::{Container, MAX_UNORDERED_SET, Member, Punctuation, are_cheap_to_count};
+use super::containers::{Container, Member, Punctuation};
 use super::merge::{Alternative, Schemas};
 use super::node::{Literal, NodeId, Nodes, Strictness, Types};
 use super::numbers::Domain;
@@ -192,17 +192,14 @@ impl<'a> JsonGrammar<'a> {
             self.schemas.nodes[**id].array.as_ref().is_some_and(|rules| rules.has_unique_items)
         };
         let Some(&owner) = nodes.iter().find(is_unique) else { return Ok(None) };
-        if !size.has_room_for(2) {
+        // A set multiplies the rules of its items, so a lenient schema takes it for a list.
+        if !self.is_strict(nodes) || !size.has_room_for(2) {
             return Ok(None);
         }
         let ways = self.schemas.alternatives(rest)?;
-        let strictness = self.schemas.nodes[owner].strictness;
         if prefix.is_empty() {
             if let Some(values) = self.all_values(&ways)? {
-                // A long list is costly and fixes the items' order, so only a strict schema gets one.
-                let is_worthwhile =
-                    strictness == Strictness::Strict || values.len() <= MAX_UNORDERED_SET;
-                return Ok(is_worthwhile.then_some(values));
+                return Ok(Some(values));
             }
             if ways.iter().all(|way| self.can_always_be_extended(way)) {
                 self.needs_duplicate_check = true;
@@ -211,12 +208,7 @@ impl<'a> JsonGrammar<'a> {
         }
         let problem = "the items must be an enum, booleans, a range of up to 256 integers, \
             or strings or integers with no upper limit";
-        match strictness {
-            Strictness::Strict => {
-                Err(self.schemas.nodes.error(owner, Some("uniqueItems"), problem))
-            }
-            Strictness::Lenient => Ok(None),
-        }
+        Err(self.schemas.nodes.error(owner, Some("uniqueItems"), problem))
     }
 
     fn all_values(&mut self, ways: &[Alternative]) -> Result<Option<IndexSet<Literal>>> {
@@ -286,10 +278,13 @@ impl<'a> JsonGrammar<'a> {
             .selection(&members, rest)
     }
 
-    /// A lenient schema's limits are passed over where they might be too costly.
+    fn is_strict(&self, nodes: &[NodeId]) -> bool {
+        nodes.iter().any(|&id| self.schemas.nodes[id].strictness == Strictness::Strict)
+    }
+
+    /// Counting optional members multiplies their rules, so a lenient schema does not count them.
     fn object_size(&self, nodes: &[NodeId], members: &[Member]) -> Count {
-        let is_strict = |&id: &NodeId| self.schemas.nodes[id].strictness == Strictness::Strict;
-        if !nodes.iter().any(is_strict) && !are_cheap_to_count(members) {
+        if !self.is_strict(nodes) && members.iter().any(|member| !member.is_required) {
             return Count::default();
         }
         let sizes = self.schemas.nodes.objects(nodes).map(|rules| rules.size);
