@@ -150,8 +150,9 @@ fn start_parser(
     let mut duplicates = None;
     if needs_duplicate_check {
         shared_bytes += nodes.memory_bytes() + shape.schema_bytes();
-        let names = shape.tools.iter().map(|tool| tool.name.clone());
-        let arguments = names.zip(arguments.iter().map(|root| root.node)).collect();
+        let tools = shape.tools.iter().zip(arguments);
+        let strict = tools.filter(|(tool, _)| tool.arguments.strictness == Strictness::Strict);
+        let arguments = strict.map(|(tool, root)| (tool.name.clone(), root.node)).collect();
         let answer = answer.map(|root| root.node);
         duplicates = Some(Roots { nodes, answer, arguments });
     }

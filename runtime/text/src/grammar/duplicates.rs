@@ -14,7 +14,7 @@ use super::schema::{NodeId, Nodes};
 pub struct Roots {
     pub nodes: Nodes,
     pub answer: Option<NodeId>,
-    /// By the name of the tool.
+    /// Those of strict tools, by name. The check can fail a reply, so other tools go without it.
     pub arguments: HashMap<String, NodeId>,
 }
 

@@ -171,7 +171,10 @@ fn a_lenient_tool_is_not_refused_for_many_sets_or_counted_objects() {
     };
     let set =
         |first| json!({"uniqueItems": true, "items": {"enum": Vec::from_iter(first..first + 8)}});
-    let counted = |optional| json!({"properties": numbered(optional, &|_| json!({"type": "null"})), "maxProperties": 60});
+    let counted = |optional| {
+        let properties = numbered(optional, &|_| json!({"type": "null"}));
+        json!({"properties": properties, "maxProperties": 60})
+    };
     let properties = [numbered(500, &set), numbered(25, &|index| counted(61 + index))];
     let model = Model::of("llama3");
     for properties in properties {
@@ -190,6 +193,21 @@ fn a_lenient_tool_counts_its_properties_if_none_that_it_names_is_optional() {
     };
     assert!(!allows_two(&["a"]));
     assert!(allows_two(&[]));
+}
+
+#[test]
+fn a_lenient_tool_may_repeat_keys_and_items_even_beside_a_strict_tool_that_may_not() {
+    let set = json!({"type": "array", "uniqueItems": true, "items": {"type": "string"}});
+    let schema = json!({"additionalProperties": set, "minProperties": 2});
+    let mut strict = tool("g", schema.clone());
+    strict["function"]["strict"] = true.into();
+    let request = json!({"tools": [tool("f", schema), strict], "tool_choice": "required"});
+    let model = Model::of("llama3");
+    for arguments in [r#"{"a": [], "a": []}"#, r#"{"a": ["x", "x"], "b": []}"#] {
+        let call = |name| format!(r#"{{"name": "{name}", "parameters": {arguments}}}"#);
+        assert!(allows(&model, &request, &call("f")), "{arguments}");
+        assert!(!allows(&model, &request, &call("g")), "{arguments}");
+    }
 }
 
 #[test]

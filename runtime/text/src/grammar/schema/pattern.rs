@@ -63,7 +63,7 @@ pub fn is_javascript(source: &str) -> bool {
 }
 
 fn has_set_operator(source: &str) -> bool {
-    /// Its error says that it has found one.
+    /// Ends the visit with an error at the first set operator.
     struct StopAtOperator;
 
     impl ast::Visitor for StopAtOperator {

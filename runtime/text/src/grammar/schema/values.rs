@@ -178,9 +178,9 @@ impl<'a> JsonGrammar<'a> {
         Ok(symbol)
     }
 
-    /// Sees to `uniqueItems`. It returns the values if they can be listed, since the grammar can then
-    /// keep them apart. Other items are left to the duplicate check, which makes the model extend
-    /// an item that it is about to repeat, so it must be possible to extend every item.
+    /// Sees to a strict schema's `uniqueItems`. It returns the values if they can be listed, since the
+    /// grammar can then keep them apart. Other items are left to the duplicate check, which makes the
+    /// model extend an item that it is about to repeat, so it must be possible to extend every item.
     fn unique_items(
         &mut self,
         nodes: &[NodeId],
@@ -192,7 +192,7 @@ impl<'a> JsonGrammar<'a> {
             self.schemas.nodes[**id].array.as_ref().is_some_and(|rules| rules.has_unique_items)
         };
         let Some(&owner) = nodes.iter().find(is_unique) else { return Ok(None) };
-        // A set multiplies the rules of its items, so a lenient schema takes it for a list.
+        // A set multiplies the rules of its items, so a lenient schema allows repeats.
         if !self.is_strict(nodes) || !size.has_room_for(2) {
             return Ok(None);
         }
