@@ -14,7 +14,8 @@ use super::schema::{NodeId, Nodes};
 pub struct Roots {
     pub nodes: Nodes,
     pub answer: Option<NodeId>,
-    /// Those of strict tools, by name. The check can fail a reply, so other tools go without it.
+    /// The argument schemas of strict tools, by name. The check can fail a reply, so other tools
+    /// go without it.
     pub arguments: HashMap<String, NodeId>,
 }
 

@@ -272,7 +272,7 @@ impl<'a> JsonGrammar<'a> {
             rest = Some(self.cfg.choice(&free_members)?);
             // A key that is written twice counts once towards `minProperties`.
             let required = members.iter().filter(|member| member.is_required).count();
-            self.needs_duplicate_check |= size.min > required + 1;
+            self.needs_duplicate_check |= self.is_strict(nodes) && size.min > required + 1;
         }
         Container { cfg: &mut self.cfg, symbol, brackets: braces, comma, size }
             .selection(&members, rest)
