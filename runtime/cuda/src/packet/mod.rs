@@ -1,22 +1,19 @@
-//! A step as the kernels read it.
-//!
-//! ```text
-//! | work lists | KV slots | table starts | MoE batches | token rows | logit rows | lists |
-//! ```
-//!
-//! There is a work list for each kind of attention, and there are KV slots and a table start for
-//! each cache group. The lists are the groups' block tables, then the masks, the logit biases and
-//! the histories. They are ragged, and only what a step uses of them is uploaded. The other parts
-//! are padded to lengths that depend only on the model and the bucket.
+//! Writes a step as the kernels read it.
 
-use anyhow::{Context, Result, ensure};
+mod layout;
+mod shape;
+mod validate;
+
+use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use inferrum_engine::{
-    BLOCK_SIZE, BlockId, CacheGroup, GroupTables, History, Input, MAX_ROW_BIASES,
-    MAX_STEP_HISTORY_TOKENS, MAX_TOP_LOGPROBS, Step, mask_words,
+    Input, MAX_ROW_BIASES, MAX_STEP_HISTORY_TOKENS, MAX_TOP_LOGPROBS, Step, mask_words,
 };
 use inferrum_model::{AttentionSpec, MoeSpec};
 
+pub(crate) use self::layout::{Layout, WorkList};
+use self::layout::{Part, WORD};
+use self::shape::{StepShape, tables_of};
 use crate::abi::{LogitBias, LogitRow, Merge, MoeBatch, NONE, RowProcessors, TokenRow, WorkItem};
 use crate::attention::Planner;
 use crate::capacity::{Capacity, max_table_len};
@@ -24,81 +21,7 @@ use crate::expert_shard::ExpertShard;
 use crate::specs::Specs;
 use crate::tuning::Tuning;
 
-const WORD: usize = size_of::<u32>();
 const BIAS_WORDS: usize = size_of::<LogitBias>() / WORD;
-/// That of the most aligned struct in kernels/.
-const PART_ALIGNMENT: usize = 16;
-
-/// What a step without spans has in each cache group.
-static NO_TABLES: GroupTables =
-    GroupTables { kv_slots: Vec::new(), blocks: Vec::new(), starts: Vec::new() };
-
-/// Where a packet has a part, in bytes, and how many entries.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Part {
-    pub offset: usize,
-    pub count: usize,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct WorkList {
-    pub items: Part,
-    pub merges: Part,
-}
-
-/// The parts of a bucket's packet.
-#[derive(Debug, Default)]
-pub(crate) struct Layout {
-    /// One for each planner.
-    work_lists: Vec<WorkList>,
-    /// One for each cache group.
-    pub kv_slots: Vec<Part>,
-    /// For each cache group, where its block tables start in the lists, in words.
-    table_starts: Part,
-    /// One for each MoE spec.
-    moe_batches: Part,
-    pub tokens: Part,
-    pub logit_rows: Part,
-    pub lists: usize,
-}
-
-impl Layout {
-    pub fn table_start(&self, group: usize) -> usize {
-        self.table_starts.offset + group * WORD
-    }
-
-    /// Becomes the layout for `bucket`, in the memory that it already has.
-    fn arrange(&mut self, bucket: usize, shape: &StepShape) {
-        let spans = shape.capacity.spans_in(bucket);
-        let mut end = 0;
-        let mut part = |count: usize, size: usize| {
-            let offset = end;
-            end += (count * size).next_multiple_of(PART_ALIGNMENT);
-            Part { offset, count }
-        };
-        self.work_lists.clear();
-        self.work_lists.extend(shape.planners.iter().map(|planner| WorkList {
-            items: part(planner.max_items(bucket, spans), size_of::<WorkItem>()),
-            merges: part(planner.max_merges(bucket, spans), size_of::<Merge>()),
-        }));
-        self.kv_slots.clear();
-        self.kv_slots.extend(shape.groups.iter().map(|_| part(bucket, WORD)));
-        self.table_starts = part(shape.groups.len(), WORD);
-        self.moe_batches = part(shape.shards.len(), size_of::<MoeBatch>());
-        self.tokens = part(bucket, size_of::<TokenRow>());
-        self.logit_rows = part(spans, size_of::<LogitRow>());
-        self.lists = end;
-    }
-}
-
-/// What the steps of one model on one rank have in common.
-struct StepShape {
-    capacity: Capacity,
-    vocab_size: usize,
-    groups: Vec<CacheGroup>,
-    planners: Vec<Planner>,
-    shards: Vec<ExpertShard>,
-}
 
 pub(crate) struct Encoder {
     shape: StepShape,
@@ -177,8 +100,8 @@ impl Encoder {
         largest.lists + (capacity.spans_in(capacity.tokens) * words_of_span + histories) * WORD
     }
 
-    /// Writes the step, padded to the bucket, and returns its size. Kernels check no index, so
-    /// whatever would take one out of its buffers or past `num_blocks` is refused here.
+    /// Writes the step, padded to the bucket, and returns its size. It refuses a step that would
+    /// take a kernel out of its buffers or past `num_blocks`.
     pub fn encode(
         &mut self,
         step: &Step,
@@ -187,8 +110,8 @@ impl Encoder {
         packet: &mut [u8],
     ) -> Result<usize> {
         self.set_bucket(bucket);
-        self.validate_rows(step)?;
-        self.validate_tables(step, num_blocks)?;
+        validate::rows(step, &self.shape, &self.layout)?;
+        validate::tables(step, &self.shape, num_blocks)?;
         let lists = self.write_lists(step, packet)?;
         self.write_work_lists(step, packet)?;
         self.write_rows(step, &lists, packet);
@@ -280,66 +203,6 @@ impl Encoder {
             processors: processors.unwrap_or(RowProcessors::zeroed()),
         }
     }
-
-    fn validate_rows(&self, step: &Step) -> Result<()> {
-        let StepShape { capacity, vocab_size, .. } = self.shape;
-        let is_token = |token: u32| (token as usize) < vocab_size;
-        let is_slot = |slot: u32| (slot as usize) < capacity.sequences;
-        ensure!(
-            step.busiest() <= self.layout.tokens.count
-                && step.spans.len().max(step.logit_rows.len()) <= self.layout.logit_rows.count,
-            "a step is larger than its bucket"
-        );
-        let rank = capacity.rank;
-        ensure!(
-            rank.count == 1
-                || (step.group_tokens.len() == rank.count
-                    && step.group_tokens[rank.index] == step.num_tokens()),
-            "a step does not list the tokens of every rank"
-        );
-        let is_input = |input: &Input| match *input {
-            Input::Token(token) => is_token(token),
-            Input::LastSample(slot) => is_slot(slot),
-        };
-        let is_logit_row =
-            |row: &inferrum_engine::LogitRow| is_slot(row.slot) && row.target.is_none_or(is_token);
-        ensure!(
-            step.inputs.iter().all(is_input)
-                && step.logit_rows.iter().all(is_logit_row)
-                && step.biases.iter().all(|entry| is_token(entry.token))
-                && step.history_tokens.iter().copied().max().is_none_or(is_token),
-            "a step names a token or a slot that does not exist"
-        );
-        for processors in step.logit_rows.iter().filter_map(|row| row.processors.as_ref()) {
-            let mask_end = processors.mask.map_or(0, |start| start + mask_words(vocab_size));
-            let has_history = |history: &History| {
-                history.tokens.end <= step.history_tokens.len()
-                    && history.prompt_len <= history.tokens.len()
-            };
-            ensure!(
-                mask_end <= step.masks.len()
-                    && processors.biases.end <= step.biases.len()
-                    && processors.history.as_ref().is_none_or(has_history),
-                "a step lacks the mask, the biases or the history of a row"
-            );
-        }
-        Ok(())
-    }
-
-    fn validate_tables(&self, step: &Step, num_blocks: usize) -> Result<()> {
-        let end = BlockId::try_from(num_blocks)?;
-        for (index, &group) in self.shape.groups.iter().enumerate() {
-            let tables = tables_of(step, index);
-            ensure!(
-                tables.kv_slots.len() == step.num_tokens() && covers_spans(tables, group, step),
-                "a step's block tables do not cover its spans"
-            );
-            // The rows' KV slots are in these blocks. Unlike `all`, a fold is vectorised.
-            let exist = tables.blocks.iter().fold(true, |exist, &block| exist & (block < end));
-            ensure!(exist, "a step names a block that does not exist");
-        }
-        Ok(())
-    }
 }
 
 /// Where the lists after the block tables start, and where all end, in words.
@@ -369,22 +232,6 @@ impl ListOffsets {
     }
 }
 
-fn tables_of(step: &Step, group: usize) -> &GroupTables {
-    step.cache_groups.get(group).unwrap_or(&NO_TABLES)
-}
-
-/// Whether each span's table runs from the start of its window to its last row, and no further.
-fn covers_spans(tables: &GroupTables, group: CacheGroup, step: &Step) -> bool {
-    let mut end = 0;
-    let are_adjacent = step.spans.iter().zip(&tables.starts).all(|(span, &start)| {
-        let is_next = start == end;
-        end +=
-            (span.cached + span.rows.len()).div_ceil(BLOCK_SIZE) - group.first_block(span.cached);
-        is_next
-    });
-    are_adjacent && tables.starts.len() == step.spans.len() && tables.blocks.len() == end
-}
-
 fn entries_of<T: Pod>(packet: &mut [u8], part: Part) -> &mut [T] {
     cast_slice_mut(&mut packet[part.offset..][..part.count * size_of::<T>()])
 }
@@ -410,7 +257,9 @@ fn write<T: Pod>(
 mod tests {
     use std::ops::Range;
 
-    use inferrum_engine::{BlockTable, LogitBias, RowProcessors, Sampling};
+    use inferrum_engine::{
+        BlockId, BlockTable, CacheGroup, History, LogitBias, RowProcessors, Sampling,
+    };
     use inferrum_model::{Config, Rank};
     use serde_json::json;
 

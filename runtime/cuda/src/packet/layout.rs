@@ -1,0 +1,75 @@
+//! Where a packet has each of its parts.
+//!
+//! ```text
+//! | work lists | KV slots | table starts | MoE batches | token rows | logit rows | lists |
+//! ```
+//!
+//! There is a work list for each kind of attention, and there are KV slots and a table start for
+//! each cache group. The lists are the groups' block tables, then the masks, the logit biases and
+//! the histories. They are ragged, and only what a step uses of them is uploaded. The other parts
+//! are padded to lengths that depend only on the model and the bucket.
+
+use super::shape::StepShape;
+use crate::abi::{LogitRow, Merge, MoeBatch, TokenRow, WorkItem};
+
+pub(super) const WORD: usize = size_of::<u32>();
+/// That of the most aligned struct in kernels/.
+const PART_ALIGNMENT: usize = 16;
+
+/// Where a packet has a part, in bytes, and how many entries.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Part {
+    pub offset: usize,
+    pub count: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct WorkList {
+    pub items: Part,
+    pub merges: Part,
+}
+
+/// The parts of a bucket's packet.
+#[derive(Debug, Default)]
+pub(crate) struct Layout {
+    /// One for each planner.
+    pub(super) work_lists: Vec<WorkList>,
+    /// One for each cache group.
+    pub kv_slots: Vec<Part>,
+    /// For each cache group, where its block tables start in the lists, in words.
+    pub(super) table_starts: Part,
+    /// One for each MoE spec.
+    pub(super) moe_batches: Part,
+    pub tokens: Part,
+    pub logit_rows: Part,
+    pub lists: usize,
+}
+
+impl Layout {
+    pub fn table_start(&self, group: usize) -> usize {
+        self.table_starts.offset + group * WORD
+    }
+
+    /// Becomes the layout for `bucket`, in the memory that it already has.
+    pub(super) fn arrange(&mut self, bucket: usize, shape: &StepShape) {
+        let spans = shape.capacity.spans_in(bucket);
+        let mut end = 0;
+        let mut part = |count: usize, size: usize| {
+            let offset = end;
+            end += (count * size).next_multiple_of(PART_ALIGNMENT);
+            Part { offset, count }
+        };
+        self.work_lists.clear();
+        self.work_lists.extend(shape.planners.iter().map(|planner| WorkList {
+            items: part(planner.max_items(bucket, spans), size_of::<WorkItem>()),
+            merges: part(planner.max_merges(bucket, spans), size_of::<Merge>()),
+        }));
+        self.kv_slots.clear();
+        self.kv_slots.extend(shape.groups.iter().map(|_| part(bucket, WORD)));
+        self.table_starts = part(shape.groups.len(), WORD);
+        self.moe_batches = part(shape.shards.len(), size_of::<MoeBatch>());
+        self.tokens = part(bucket, size_of::<TokenRow>());
+        self.logit_rows = part(spans, size_of::<LogitRow>());
+        self.lists = end;
+    }
+}

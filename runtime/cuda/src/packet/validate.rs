@@ -1,0 +1,80 @@
+//! Refuses a step that would take a kernel out of its buffers, since kernels check no index.
+
+use anyhow::{Result, ensure};
+use inferrum_engine::{
+    BLOCK_SIZE, BlockId, CacheGroup, GroupTables, History, Input, LogitRow, Step, mask_words,
+};
+
+use super::layout::Layout;
+use super::shape::{StepShape, tables_of};
+
+pub(super) fn rows(step: &Step, shape: &StepShape, layout: &Layout) -> Result<()> {
+    let StepShape { capacity, vocab_size, .. } = *shape;
+    let is_token = |token: u32| (token as usize) < vocab_size;
+    let is_slot = |slot: u32| (slot as usize) < capacity.sequences;
+    ensure!(
+        step.busiest() <= layout.tokens.count
+            && step.spans.len().max(step.logit_rows.len()) <= layout.logit_rows.count,
+        "a step is larger than its bucket"
+    );
+    let rank = capacity.rank;
+    ensure!(
+        rank.count == 1
+            || (step.group_tokens.len() == rank.count
+                && step.group_tokens[rank.index] == step.num_tokens()),
+        "a step does not list the tokens of every rank"
+    );
+    let is_input = |input: &Input| match *input {
+        Input::Token(token) => is_token(token),
+        Input::LastSample(slot) => is_slot(slot),
+    };
+    let is_logit_row = |row: &LogitRow| is_slot(row.slot) && row.target.is_none_or(is_token);
+    ensure!(
+        step.inputs.iter().all(is_input)
+            && step.logit_rows.iter().all(is_logit_row)
+            && step.biases.iter().all(|entry| is_token(entry.token))
+            && step.history_tokens.iter().copied().max().is_none_or(is_token),
+        "a step names a token or a slot that does not exist"
+    );
+    for processors in step.logit_rows.iter().filter_map(|row| row.processors.as_ref()) {
+        let mask_end = processors.mask.map_or(0, |start| start + mask_words(vocab_size));
+        let has_history = |history: &History| {
+            history.tokens.end <= step.history_tokens.len()
+                && history.prompt_len <= history.tokens.len()
+        };
+        ensure!(
+            mask_end <= step.masks.len()
+                && processors.biases.end <= step.biases.len()
+                && processors.history.as_ref().is_none_or(has_history),
+            "a step lacks the mask, the biases or the history of a row"
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn tables(step: &Step, shape: &StepShape, num_blocks: usize) -> Result<()> {
+    let end = BlockId::try_from(num_blocks)?;
+    for (index, &group) in shape.groups.iter().enumerate() {
+        let tables = tables_of(step, index);
+        ensure!(
+            tables.kv_slots.len() == step.num_tokens() && covers_spans(tables, group, step),
+            "a step's block tables do not cover its spans"
+        );
+        // The rows' KV slots are in these blocks. Unlike `all`, a fold is vectorised.
+        let exist = tables.blocks.iter().fold(true, |exist, &block| exist & (block < end));
+        ensure!(exist, "a step names a block that does not exist");
+    }
+    Ok(())
+}
+
+/// Whether each span's table runs from the start of its window to its last row, and no further.
+fn covers_spans(tables: &GroupTables, group: CacheGroup, step: &Step) -> bool {
+    let mut end = 0;
+    let are_adjacent = step.spans.iter().zip(&tables.starts).all(|(span, &start)| {
+        let is_next = start == end;
+        end +=
+            (span.cached + span.rows.len()).div_ceil(BLOCK_SIZE) - group.first_block(span.cached);
+        is_next
+    });
+    are_adjacent && tables.starts.len() == step.spans.len() && tables.blocks.len() == end
+}
