@@ -19,7 +19,8 @@ const MAX_LIGHT_BYTES: usize = 64 << 10;
 const MAX_LIGHT_COMPILE_STEPS: usize = 1 << 20;
 /// A request's masks are heavy once they have taken more CPU time than this on average.
 const MAX_LIGHT_MASK_TIME: Duration = Duration::from_millis(5);
-/// With more schemas than this, one mask among cheap ones can take as long as a step.
+/// The masks of larger schemas always run at low priority. One of them can take as long as a step
+/// while their average is still light.
 const MAX_SMALL_SCHEMA_BYTES: usize = 16 << 10;
 const MIN_LIGHT_WORKERS: usize = 16;
 /// Added to the nice value of jobs that may take long. Beside a busy thread of the engine, such a job

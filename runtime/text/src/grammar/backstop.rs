@@ -20,7 +20,7 @@ pub struct InvalidReply;
 
 /// The errors do not quote the reply, since they are logged.
 pub fn check(schema: &Schema, text: &str) -> Result<()> {
-    // The validator would round a long multiple to a number that is none.
+    // The validator rounds a long number to a float, which may no longer be a multiple.
     let may_be_rounded = schema.json.contains("\"multipleOf\"") && has_long_number(text);
     if schema.strictness == Strictness::Lenient || may_be_rounded {
         return Ok(());

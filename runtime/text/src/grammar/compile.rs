@@ -53,7 +53,7 @@ pub fn compile(
 
     let mut add = |schema: &Schema, restriction| {
         let root = add_schema(&mut json, schema, restriction);
-        root.or_else(|error| give_up(&mut json, schema, error))
+        root.or_else(|error| fall_back_or_refuse(&mut json, schema, error))
     };
     let mut answer =
         shape.answer_schema().map(|it| add(it, answer_restriction(shape))).transpose()?;
@@ -65,7 +65,7 @@ pub fn compile(
     let schemas = shape.answer_schema().into_iter().chain(tool_schemas);
     for (schema, root) in schemas.zip(answer.iter_mut().chain(&mut arguments)) {
         if let Err(error) = json.check_satisfiable(*root, &productive) {
-            *root = give_up(&mut json, schema, error)?;
+            *root = fall_back_or_refuse(&mut json, schema, error)?;
         }
     }
     // If there is one schema, a limit that llguidance meets can only be about that.
@@ -82,16 +82,17 @@ fn add_schema(json: &mut JsonGrammar, schema: &Schema, restriction: Option<Value
     json.add(&serde_json::from_str(&schema.json)?, restriction.as_ref(), schema.strictness)
 }
 
-/// Refuses a schema for `error`, or puts any object in its place. A tool that is not strict promises
-/// nothing, so a pattern or a `not` that no grammar can follow is no reason to refuse it.
-fn give_up(
+/// A lenient schema that has a pattern or a `not` falls back to any object, since those may be beyond
+/// a grammar. Every other schema is refused with `error`.
+fn fall_back_or_refuse(
     json: &mut JsonGrammar,
     schema: &Schema,
     error: anyhow::Error,
 ) -> Result<Root, RequestError> {
-    let is_excused = ["\"pattern", "\"not\""].iter().any(|keyword| schema.json.contains(keyword));
+    let may_fall_back =
+        ["\"pattern", "\"not\""].iter().any(|keyword| schema.json.contains(keyword));
     let root = match schema.strictness {
-        Strictness::Lenient if is_excused => {
+        Strictness::Lenient if may_fall_back => {
             json.add(&json!({"type": "object"}), None, schema.strictness)
         }
         _ => Err(error),
@@ -138,7 +139,7 @@ fn start_parser(
     let (grammar, lexer) = cfg.finish(start, regexes.into_builder())?;
     // llguidance's own steps cannot be interrupted, so cancellation is checked before each.
     fuel.reserve()?;
-    guarded(|| rehearse_first_byte(&lexer, factory.limits(), fuel))?;
+    guarded(|| check_first_lexer_step(&lexer, factory.limits(), fuel))?;
     let grammar = GrammarInit::Internal(grammar, lexer);
     let mut parser = guarded(|| factory.create_parser_from_init_default(grammar))?;
     fuel.reserve()?;
@@ -161,7 +162,7 @@ fn start_parser(
 
 /// llguidance bounds the work of every step of its lexer but the first, in which it searches for a
 /// match after each byte. This makes the very same search, within the bound for starting a lexer.
-fn rehearse_first_byte(lexer: &LexerSpec, limits: &ParserLimits, fuel: &Fuel) -> Result<()> {
+fn check_first_lexer_step(lexer: &LexerSpec, limits: &ParserLimits, fuel: &Fuel) -> Result<()> {
     let mut automaton = lexer.to_regex_vec(&mut limits.clone())?;
     automaton.set_fuel(limits.initial_lexer_fuel);
     let start = automaton.initial_state(&lexer.all_lexemes());

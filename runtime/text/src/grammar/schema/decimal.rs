@@ -45,7 +45,7 @@ impl Decimal {
         self.fraction.is_empty()
     }
 
-    /// Without its fraction. None if that does not fit.
+    /// The number without its fraction, or None if that overflows an `i128`.
     pub fn truncated(&self) -> Option<i128> {
         let whole: i128 = self.whole.parse().ok()?;
         Some(if self.is_negative { -whole } else { whole })

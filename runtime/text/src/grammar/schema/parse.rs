@@ -259,13 +259,12 @@ impl<'a> Parser<'a, '_> {
             let problem = "the divisor is 0, is too large, or has more than 8 significant digits or decimal places";
             self.unenforceable(at, "multipleOf", problem)?;
         }
-        // A tool that is not strict promises nothing, so a costly divisor is passed over.
-        let is_worthwhile =
-            |step: &Step| self.strictness == Strictness::Strict || !step.is_costly();
+        // A lenient schema passes over a costly divisor.
+        let is_enforced = |step: &Step| self.strictness == Strictness::Strict || !step.is_costly();
         Ok(NumberRules {
             minimums: self.bounds(at, "minimum", "exclusiveMinimum")?,
             maximums: self.bounds(at, "maximum", "exclusiveMaximum")?,
-            multiple_of: multiple_of.flatten().filter(is_worthwhile),
+            multiple_of: multiple_of.flatten().filter(is_enforced),
         })
     }
 
