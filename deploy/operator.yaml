@@ -49,6 +49,10 @@ rules:
   - apiGroups: [monitoring.coreos.com]
     resources: [prometheusrules]
     verbs: [list, watch, create, patch, delete]
+  # One for each service, with the commit that its model is pinned to.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -66,11 +70,15 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - apiGroups: [monitoring.coreos.com]
-    resources: [prometheuses, prometheusagents]
+    resources: [prometheuses, prometheusagents, thanosrulers]
     verbs: [list]
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list]
+  # Asks whether a Prometheus may list a namespace's pods. It stores nothing.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -128,7 +136,7 @@ rules:
     resourceNames: [inferrum-operator]
     verbs: [list]
   - apiGroups: [monitoring.coreos.com]
-    resources: [servicemonitors]
+    resources: [servicemonitors, prometheusrules]
     resourceNames: [inferrum-operator]
     verbs: [list, create, patch, delete]
   - apiGroups: [""]
@@ -223,6 +231,7 @@ spec:
             - "--runtime-pod-template={}"
             - --runtime-upgrade=OnSpecChange
             - --surge-wait=600
+            - "--runbook-url=docs/runbook.md"
             - --metrics-service=inferrum-operator
             - --lease=inferrum-operator
             - --health-address=[::]:8081
@@ -246,11 +255,12 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
             capabilities:
-              drop: [ALL]
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
 ---
-# The operator makes a ServiceMonitor for it, whenever the cluster has that kind.
+# The operator makes a ServiceMonitor and a PrometheusRule for it, whenever the cluster has those kinds.
 apiVersion: v1
 kind: Service
 metadata:

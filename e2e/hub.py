@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Serves one folder as a repository of a Hugging Face hub, for the throwaway cluster."""
+"""Serves one folder as a repository of a Hugging Face hub, with the same files at any commit."""
 
 import argparse
 import hashlib
@@ -10,15 +10,15 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-COMMIT = "1" * 40
 CHUNK_BYTES = 1 << 20
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__((args.host, args.port), Handler)
-        self.route = re.compile(f"/{re.escape(args.repository)}/resolve/(?:main|{COMMIT})/(.+)")
+        self.route = re.compile(f"/{re.escape(args.repository)}/resolve/(main|[0-9a-f]{{40}})/(.+)")
         self.files: dict[str, Path] = {path.name: path for path in args.folder.iterdir()}
+        self.main: str = args.main
         self.token = args.token
         self.pause = args.pause
         if args.tls:
@@ -46,14 +46,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.UNAUTHORIZED)
             return None
         route = self.server.route.fullmatch(self.path)
-        path = self.server.files.get(route[1]) if route else None
-        if path is None:
+        path = self.server.files.get(route[2]) if route else None
+        if route is None or path is None:
             self.send_error(HTTPStatus.NOT_FOUND)
             return None
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Length", str(path.stat().st_size))
         self.send_header("ETag", f'"{hashlib.sha256(path.name.encode()).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.main if route[1] == "main" else route[1])
         self.end_headers()
         return path
 
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--main", default="1" * 40, help="the commit that the branch is at")
     parser.add_argument("--token", help="makes the repository a gated one")
     parser.add_argument("--pause", type=float, default=0, help="seconds after each MiB")
     parser.add_argument("--tls", type=Path, help="a folder with tls.crt and tls.key")

@@ -15,7 +15,7 @@ lane_of() {
   case $1 in
     portable::*) echo named ;;
     gpu::* | cuda_image::* | rollouts::* | prefill::*) echo gpu ;;
-    install::* | resilience::* | settled::*) echo operator ;;
+    install::* | resilience::* | settled::* | keys::* | revisions::*) echo operator ;;
     *) echo metrics ;;
   esac
 }

@@ -8,6 +8,9 @@ spec:
   model:
     uri: hf://Qwen/Qwen3-30B-A3B
   resources:
+    # Room on the node for the download, which goes into an emptyDir.
+    requests:
+      ephemeral-storage: 70Gi
     limits:
       nvidia.com/gpu: 4
   engine:

@@ -11,6 +11,9 @@ spec:
     secretRef:
       name: hub
   resources:
+    # Room on the node for the download, which goes into an emptyDir.
+    requests:
+      ephemeral-storage: 20Gi
     limits:
       nvidia.com/gpu: 1
   engine:

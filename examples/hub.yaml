@@ -13,7 +13,7 @@ spec:
       name: hub
   replicas: 1
   resources:
-    requests: {cpu: 250m, memory: 1Gi}
+    requests: {cpu: 250m, memory: 1Gi, ephemeral-storage: 1Gi}
     limits: {memory: 1.5Gi}
   engine:
     maxModelLen: 2048

@@ -8,11 +8,9 @@ spec:
     matchLabels: {app.kubernetes.io/managed-by: inferrum-operator}
   policyTypes: [Ingress, Egress]
   ingress:
+    # Prometheus, and the operator's check of /metrics.
     - ports: [{port: 8000}]
       from:
-        # Clients in this namespace, and the serving pods as the clients of a prefill pool.
-        - podSelector: {}
-        # Prometheus, and the operator's check of /metrics.
         - namespaceSelector:
             matchExpressions:
               - key: kubernetes.io/metadata.name
@@ -20,13 +18,44 @@ spec:
                 values: [monitoring, inferrum-system]
   egress:
     - ports: [{port: 53, protocol: UDP}, {port: 53}]
-    # For hf:// and s3://: the hub, the store or the proxy.
-    - ports: [{port: 443}]
+    # For hf:// and s3://: the hub, the store, and a proxy as in values/corporate.yaml.
+    - ports: [{port: 443}, {port: 3128}]
+    # EKS Pod Identity's agent, which hands out the credentials for S3.
+    - ports: [{port: 80}]
+      to:
+        - ipBlock: {cidr: 169.254.170.23/32}
+        - ipBlock: {cidr: "fd00:ec2::23/128"}
     # For spec.prefill. The serving pod opens the connection, and the KV blocks come back on it.
     - ports: [{port: 8000}]
       to:
         - podSelector:
             matchLabels: {serving.inferrum.dev/role: prefill}
+---
+# Pods of this namespace may be clients, of the serving pods only.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: inferrum-clients
+spec:
+  podSelector:
+    matchLabels: {serving.inferrum.dev/role: serve}
+  ingress:
+    - ports: [{port: 8000}]
+      from: [{podSelector: {}}]
+---
+# One for each service with a prefill pool: only its own serving pods reach that pool.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: split-prefill
+spec:
+  podSelector:
+    matchLabels: {serving.inferrum.dev/service: split, serving.inferrum.dev/role: prefill}
+  ingress:
+    - ports: [{port: 8000}]
+      from:
+        - podSelector:
+            matchLabels: {serving.inferrum.dev/service: split, serving.inferrum.dev/role: serve}
 ---
 # Apply this one in the operator's namespace.
 apiVersion: networking.k8s.io/v1

@@ -6,6 +6,9 @@ metadata:
 spec:
   model:
     uri: pvc://models/SmolLM2-135M-Instruct
+  engine:
+    # Flags of inferrum serve that have no field.
+    args: [--client-timeout=300]
   monitoring:
     alerts:
       labels: {team: search}

@@ -8,6 +8,9 @@ spec:
     uri: hf://Qwen/Qwen3-8B
   replicas: 2
   resources:
+    # Room on the node for the download, which goes into an emptyDir.
+    requests:
+      ephemeral-storage: 20Gi
     limits:
       nvidia.com/gpu: 1
   engine:

@@ -2,6 +2,8 @@
 image:
   repository: localhost/inferrum
   tag: dev
+  # Such as sha256:0a1b... It pins the operator, and the CPU image of services.
+  digest: ""
   pullPolicy: IfNotPresent
 
 runtime:
@@ -26,10 +28,26 @@ prometheus:
   useServiceAccountToken: false
   # The CA to trust for it, from a ConfigMap in this namespace.
   caConfigMap: {name: "", key: ca.crt}
-  # Lets the operator list Prometheus objects and namespaces, cluster-wide.
+  # Headers for it, such as X-Scope-OrgID for Mimir.
+  headers: {}
+  # Lets the operator list Prometheus objects and namespaces, and review their access, cluster-wide.
   readSelectors: true
   # Adds the labels by which a Prometheus selects monitors and rules.
   adoptLabels: true
+  # The alerts about the operator, and about services whose metrics reach no Prometheus.
+  operatorAlerts: true
+  # Where people can read docs/runbook.md. Each alert links to its section there.
+  runbookUrl: docs/runbook.md
+
+# A ValidatingAdmissionPolicy that limits what an InferenceService may ask for.
+admissionPolicy:
+  enabled: false
+  # Beside the chart's own. Whole references, or prefixes that end with *.
+  allowedImages: []
+  # Beside `default`.
+  allowedServiceAccounts: []
+  # The namespaces that it applies to, of those that are served. Empty means all.
+  namespaceSelector: {}
 
 # A ConfigMap with the dashboard, labelled as Grafana's sidecar expects.
 dashboard:
@@ -49,7 +67,14 @@ aggregateRoles: true
 # text or json
 logFormat: json
 
+# More flags for inferrum-operator.
+extraArgs: []
+
+# For every object of the chart but the CRD, and for the operator's pods.
+commonLabels: {}
+
 # The rest applies to the operator's pods, not to model pods. One leads, and the others stand by.
+# More than one get a disruption budget.
 replicas: 1
 imagePullSecrets: []
 resources:
@@ -64,3 +89,8 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
+# One without a labelSelector gets that of the operator's pods.
+topologySpreadConstraints: []
+# Merged over what the restricted Pod Security level asks for, and a read-only root.
+podSecurityContext: {}
+securityContext: {}

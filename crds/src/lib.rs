@@ -13,6 +13,7 @@ pub use quantity::Quantity;
 pub use source::{InvalidUri, ModelSource};
 pub use spec::{
     Alerts, Device, Engine, InferenceService, InferenceServiceSpec, MAX_RANKS, Model, Monitoring,
-    Prefill, ResourceClaim, Resources, Rollout, SecretKeyRef, SecretRef, Strategy,
+    Prefill, RelabelAction, Relabeling, ResourceClaim, Resources, Rollout, Scheme, SecretKeyRef,
+    SecretRef, Service, ServiceType, Strategy, Thresholds,
 };
 pub use status::InferenceServiceStatus;

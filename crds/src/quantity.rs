@@ -86,14 +86,15 @@ pub(crate) fn common_amounts_rule() -> Rule {
         "['cpu', 'memory', 'ephemeral-storage', 'nvidia.com/gpu'].all(name, !(name in self) \
          || isQuantity(string(self[name])) && !string(self[name]).startsWith('-'))",
     )
-    .message("each amount must be a quantity that is not negative, such as 2, 500m or 4Gi")
+    .message("each amount must be a quantity that is not negative, such as 2, 500m or 4Gi, with no B after the unit")
 }
 
 /// The quantities that the runtime accepts as a size in bytes.
 pub(crate) fn bytes_schema(_: &mut SchemaGenerator) -> Schema {
     let rule = "string(self).matches('^[0-9]+(([.][0-9]+)?(Ki|Mi|Gi|Ti|k|M|G|T))?$') \
                 && string(self).matches('[1-9]')";
-    let message = "must be a positive size in bytes, such as 512Mi or 4Gi";
+    let message =
+        "must be a positive size in bytes, such as 512Mi or 4Gi, with no B after the unit";
     json_schema!({
         "x-kubernetes-int-or-string": true,
         "maxLength": MAX_LENGTH,

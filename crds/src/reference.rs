@@ -30,8 +30,8 @@ fn rows(prefix: &str, parent: &Value) -> Vec<String> {
         if prefix != "prefill." {
             table.extend(rows(&format!("{prefix}{name}."), field));
         }
-        // A condition's fields are Kubernetes' own.
-        if name != "conditions" {
+        // A condition's fields are Kubernetes' own, and both lists of relabelings have the same.
+        if name != "conditions" && name != "metricRelabelings" {
             table.extend(rows(&format!("{prefix}{name}[]."), &field["items"]));
         }
     }

@@ -32,6 +32,11 @@ pub struct InferenceServiceStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_image: Option<String>,
 
+    /// The commit of a model from the hub that pods of this `model.uri` serve: the one that it first
+    /// served. For S3, a digest of the objects. Unset until the operator has read a ready pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_revision: Option<String>,
+
     /// Whether the operator would now make the pods differently, as after its own upgrade. It
     /// does so at the next change of the spec that affects them.
     #[serde(skip_serializing_if = "Option::is_none")]

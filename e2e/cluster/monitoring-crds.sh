@@ -51,6 +51,7 @@ declare -A PLURAL_AND_VERSION=(
   [PrometheusRule]="prometheusrules v1"
   [Prometheus]="prometheuses v1"
   [PrometheusAgent]="prometheusagents v1alpha1"
+  [ThanosRuler]="thanosrulers v1"
 )
 
 (($# > 0)) || set -- "${!PLURAL_AND_VERSION[@]}"

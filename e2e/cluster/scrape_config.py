@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turns the ServiceMonitor on standard input into a Prometheus configuration.
+"""Turns a ServiceMonitor, or a list of them, on standard input into a Prometheus configuration.
 
 It does prometheus-operator's job for the fields that Inferrum uses, and refuses any other
 field, so that a monitor is never taken to work because a part of it was ignored.
@@ -15,6 +15,12 @@ Json = dict[str, Any]
 
 META = "__meta_kubernetes_"
 DEFAULT_INTERVAL = "1s"
+LIMITS = {
+    "labelLimit": "label_limit",
+    "labelNameLengthLimit": "label_name_length_limit",
+    "labelValueLengthLimit": "label_value_length_limit",
+    "sampleLimit": "sample_limit",
+}
 RELABELING_FIELDS = {
     "action": "action",
     "regex": "regex",
@@ -47,7 +53,9 @@ def scrape_job(monitor: Json, index: int, kubeconfig: str | None) -> Json:
     namespace, name = monitor["metadata"]["namespace"], monitor["metadata"]["name"]
     selector, endpoint = monitor["spec"]["selector"], monitor["spec"]["endpoints"][index]
     require_only(selector, {"matchLabels"})
-    require_only(endpoint, {"port", "path", "interval", "honorLabels", "relabelings"})
+    require_only(
+        endpoint, {"port", "path", "interval", "honorLabels", "relabelings", "metricRelabelings"}
+    )
     discovery = {"role": "endpoints", "namespaces": {"names": [namespace]}}
     if kubeconfig:
         discovery["kubeconfig_file"] = kubeconfig
@@ -57,6 +65,8 @@ def scrape_job(monitor: Json, index: int, kubeconfig: str | None) -> Json:
         "scrape_interval": endpoint.get("interval", DEFAULT_INTERVAL),
         "honor_labels": endpoint.get("honorLabels", False),
         "kubernetes_sd_configs": [discovery],
+        **{name: monitor["spec"][field] for field, name in LIMITS.items() if field in monitor["spec"]},
+        "metric_relabel_configs": list(map(relabeling, endpoint.get("metricRelabelings", []))),
         "relabel_configs": [
             *(keep(f"service_label_{k}", v) for k, v in selector["matchLabels"].items()),
             keep("endpoint_port_name", endpoint["port"]),
@@ -73,9 +83,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kubeconfig", nargs="?", help="for a Prometheus outside the cluster")
     kubeconfig = parser.parse_args().kubeconfig
-    monitor = json.load(sys.stdin)
-    require_only(monitor["spec"], {"selector", "endpoints"})
-    jobs = [scrape_job(monitor, i, kubeconfig) for i in range(len(monitor["spec"]["endpoints"]))]
+    document = json.load(sys.stdin)
+    jobs = []
+    for monitor in document.get("items", [document]):
+        require_only(monitor["spec"], {"selector", "endpoints", *LIMITS})
+        endpoints = range(len(monitor["spec"]["endpoints"]))
+        jobs += [scrape_job(monitor, index, kubeconfig) for index in endpoints]
     json.dump({"scrape_configs": jobs}, sys.stdout, indent=2)
 
 

@@ -12,6 +12,8 @@ IFS=. read -r _ minor _ <<<"$version"
 work=$(mktemp -d)
 # shellcheck source=e2e/versions/control-plane.sh
 source e2e/versions/control-plane.sh
+# shellcheck source=e2e/versions/policy.sh
+source e2e/versions/policy.sh
 
 stop() {
   stop_jobs KILL
@@ -64,14 +66,7 @@ helm_install() {
 
 # try_limit RESOURCE AMOUNT: prints what the API server says to a service with that limit.
 try_limit() {
-  kubectl create --namespace default --dry-run=server --filename - 2>&1 <<YAML || true
-apiVersion: serving.inferrum.dev/v1alpha1
-kind: InferenceService
-metadata: {name: limited}
-spec:
-  model: {uri: "hf://org/name"}
-  resources: {limits: {$1: $2}}
-YAML
+  try_spec "{resources: {limits: {\"$1\": $2}}}"
 }
 
 # Their validation is what differs most between versions.
@@ -85,7 +80,7 @@ check_quantities() {
     answer=$(try_limit hugepages-2Mi "$amount")
     [[ $answer == *spec.resources.limits.hugepages-2Mi:* ]] || die "$amount was not refused: $answer"
   done
-  answer=$(try_limit memory 4GB)
+  answer=$(try_limit memory '"4GB"')
   [[ $answer == *"must be a quantity"* ]] || die "4GB was not refused in words: $answer"
 }
 
@@ -133,6 +128,21 @@ operator_has_read_more_than() {
   (($(operator_requests '.objectRef.resource == "deployments"') > $1))
 }
 
+# Before 1.34, the feature gate is off by default.
+check_that_dropped_claims_are_named() {
+  ((minor < 34)) || return 0
+  kubectl create --namespace default --filename - >/dev/null <<YAML
+apiVersion: serving.inferrum.dev/v1alpha1
+kind: InferenceService
+metadata: {name: claimed}
+spec:
+  model: {uri: "hf://org/name"}
+  resources: {claims: [{name: gpu, resourceClaimTemplateName: one-gpu}]}
+YAML
+  kubectl wait --namespace default infs/claimed --timeout 60s \
+    --for 'jsonpath={.status.conditions[0].reason}=ResourceClaimsUnavailable' >/dev/null
+}
+
 check_that_the_operator_settles() {
   local writes reads
   wait_for 90 "every service to be reconciled" every_service_is_reconciled
@@ -169,3 +179,5 @@ start_operator
 check_quantities
 apply_examples
 check_that_the_operator_settles
+check_that_dropped_claims_are_named
+check_admission_policy

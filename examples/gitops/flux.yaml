@@ -30,6 +30,8 @@ spec:
   retryInterval: 30s
   sourceRef: {kind: GitRepository, name: flux-system}
   path: ./models
+  # Flux has no default namespace. It must exist, or be among the files.
+  targetNamespace: models
   prune: true
   wait: true
   # Long enough for a download.

@@ -22,3 +22,5 @@ spec:
           sum(vllm:num_requests_waiting{namespace="default", inferenceservice="chat", role="serve"})
           + sum(vllm:num_requests_running{namespace="default", inferenceservice="chat", role="serve"})
         threshold: "32"
+        # Or KEDA would take missing metrics for no load, and scale down.
+        ignoreNullValues: "false"

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
+use inferrum_flags::whole_number;
+use reqwest::header::{HeaderName, HeaderValue};
 use serde_json::{Map, Value};
 
 /// Runs InferenceServices as Deployments, Services and ServiceMonitors.
@@ -33,6 +35,7 @@ pub struct Args {
 
     /// How long the Auto strategy waits for room for a new pod before it replaces old ones.
     #[arg(long, env = "INFERRUM_SURGE_WAIT", value_name = "SECONDS", default_value_t = 600)]
+    #[arg(value_parser = whole_number(0, u32::MAX))]
     pub surge_wait: u32,
 
     /// The namespaces to serve, separated by commas. All, by default.
@@ -61,11 +64,35 @@ pub struct Args {
     )]
     pub prometheus_ca_file: Option<PathBuf>,
 
+    /// A header for it, such as X-Scope-OrgID=team for Mimir. May be repeated.
+    #[arg(
+        long,
+        env = "INFERRUM_PROMETHEUS_HEADER",
+        value_name = "NAME=VALUE",
+        hide_env_values = true
+    )]
+    #[arg(requires = "prometheus_url", value_parser = header)]
+    pub prometheus_header: Vec<(HeaderName, HeaderValue)>,
+
+    /// Where people can read docs/runbook.md. Each alert links to its section there.
+    #[arg(
+        long,
+        env = "INFERRUM_RUNBOOK_URL",
+        value_name = "URL",
+        default_value = "docs/runbook.md"
+    )]
+    pub runbook_url: String,
+
+    /// Leave the operator's own PrometheusRule empty.
+    #[arg(long, env = "INFERRUM_NO_OPERATOR_ALERTS")]
+    pub no_operator_alerts: bool,
+
     /// Never add the labels that a Prometheus selects monitors and rules by.
     #[arg(long, env = "INFERRUM_NO_ADOPT_LABELS")]
     pub no_adopt_labels: bool,
 
-    /// The Service in front of the operator's pods, in its own namespace, to make a monitor for.
+    /// The Service in front of the operator's pods, in its own namespace, to make a monitor and
+    /// a rule for.
     #[arg(long, env = "INFERRUM_METRICS_SERVICE", value_name = "NAME")]
     pub metrics_service: Option<String>,
 
@@ -99,4 +126,10 @@ pub enum LogFormat {
 
 fn json_object(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str::<Map<_, _>>(text).map(Value::Object)
+}
+
+fn header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+    let parsed =
+        text.split_once('=').and_then(|(name, value)| name.parse().ok().zip(value.parse().ok()));
+    parsed.ok_or("expected NAME=VALUE")
 }

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, OwnerRe
 use kube::api::ObjectMeta;
 use serde_json::Value;
 
-use crate::names::{MANAGED_BY_LABEL, MANAGER, SERVICE_LABEL, short_hash};
+use crate::names::{MANAGED_BY_LABEL, MANAGER, SERVICE_LABEL, TEMPLATE_ANNOTATION, short_hash};
 
 /// A hash of the manifest last applied.
 const APPLIED_ANNOTATION: &str = "serving.inferrum.dev/applied";
@@ -17,13 +17,13 @@ const APPLIED_ANNOTATION: &str = "serving.inferrum.dev/applied";
 pub enum Ownership {
     Ours,
     /// Being deleted, or left by a deleted owner of the same name and about to be.
-    Departing,
+    Terminating,
     Foreign,
 }
 
 pub fn ownership(live: &ObjectMeta, owner: &OwnerReference) -> Ownership {
     if live.deletion_timestamp.is_some() {
-        return Ownership::Departing;
+        return Ownership::Terminating;
     }
     match controller(live) {
         Some(controller) if controller.uid == owner.uid => Ownership::Ours,
@@ -32,7 +32,7 @@ pub fn ownership(live: &ObjectMeta, owner: &OwnerReference) -> Ownership {
             if (&it.api_version, &it.kind, &it.name)
                 == (&owner.api_version, &owner.kind, &owner.name) =>
         {
-            Ownership::Departing
+            Ownership::Terminating
         }
         _ => Ownership::Foreign,
     }
@@ -43,7 +43,7 @@ pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
 }
 
 /// Whether it has lost its owner, as `kubectl replace` does that, and still has our labels.
-pub fn is_stray(live: &ObjectMeta, wanted: &Value) -> bool {
+pub fn is_orphaned(live: &ObjectMeta, wanted: &Value) -> bool {
     let has = |key: &str| {
         live.labels.as_ref().and_then(|labels| labels.get(key)).map(String::as_str)
             == wanted["metadata"]["labels"][key].as_str()
@@ -53,10 +53,30 @@ pub fn is_stray(live: &ObjectMeta, wanted: &Value) -> bool {
 
 /// Whether anyone else manages a field of the spec.
 pub fn shares_spec(live: &ObjectMeta) -> bool {
-    let others = live.managed_fields.iter().flatten().filter(|entry| !is_ours(entry));
-    others
-        .filter_map(|entry| entry.fields_v1.as_ref())
-        .any(|fields| fields.0.get("f:spec").is_some())
+    specs_of_others(live).next().is_some()
+}
+
+/// Whether anyone else has written the hash of a Deployment's pod template. That is what
+/// `kubectl rollout undo` does, along with the rest of an earlier template.
+pub fn is_rolled_back(deployment: &ObjectMeta) -> bool {
+    specs_of_others(deployment).any(|(_, spec)| {
+        let annotations = &spec["f:template"]["f:metadata"]["f:annotations"];
+        annotations.get(format!("f:{TEMPLATE_ANNOTATION}")).is_some()
+    })
+}
+
+/// The field managers from which an apply has taken fields of the spec.
+pub fn overruled<'a>(before: &'a ObjectMeta, after: &ObjectMeta) -> Vec<&'a str> {
+    let lost = specs_of_others(before).filter(|had| specs_of_others(after).all(|has| has != *had));
+    lost.map(|(manager, _)| manager).collect()
+}
+
+/// Each other field manager that has fields of the spec, and those fields.
+fn specs_of_others(live: &ObjectMeta) -> impl Iterator<Item = (&str, &Value)> {
+    live.managed_fields.iter().flatten().filter_map(|entry| {
+        let manager = entry.manager.as_deref().filter(|manager| *manager != MANAGER)?;
+        Some((manager, entry.fields_v1.as_ref()?.0.get("f:spec")?))
+    })
 }
 
 fn is_ours(entry: &ManagedFieldsEntry) -> bool {
@@ -150,11 +170,11 @@ mod tests {
         };
         for (metadata, expected) in [
             (controlled_by("serving.inferrum.dev", "chat", "new"), Ownership::Ours),
-            (controlled_by("serving.inferrum.dev", "chat", "old"), Ownership::Departing),
+            (controlled_by("serving.inferrum.dev", "chat", "old"), Ownership::Terminating),
             (controlled_by("serving.inferrum.dev", "other", "other"), Ownership::Foreign),
             (controlled_by("serving.kserve.io", "chat", "other"), Ownership::Foreign),
             (json!({"labels": owner.labels()}), Ownership::Foreign),
-            (json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}), Ownership::Departing),
+            (json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}), Ownership::Terminating),
         ] {
             let live = serde_json::from_value(metadata.clone()).unwrap();
             assert_eq!(ownership(&live, &owner.reference()), expected, "{metadata}");

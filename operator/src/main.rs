@@ -10,6 +10,7 @@ mod election;
 mod names;
 mod pod;
 mod problem;
+mod reason;
 mod render;
 mod rollout;
 mod selection;
@@ -17,25 +18,26 @@ mod server;
 mod status;
 mod telemetry;
 mod verify;
+mod watched;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context as _;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use k8s_openapi::jiff::SignedDuration;
 use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tracing_subscriber::EnvFilter;
 
 use crate::cli::{Args, LogFormat};
 use crate::controller::{Context, Options};
 use crate::election::Election;
 use crate::telemetry::Telemetry;
-use crate::verify::{Prometheus, Verifier};
+use crate::verify::{Prometheus, PrometheusSettings, Verifier};
 
 /// The group of the image's user.
 const IMAGE_GROUP: i64 = 65532;
@@ -44,8 +46,13 @@ const START_RETRY: Duration = Duration::from_secs(2);
 // The operator only waits for the network: one thread does, however large the node.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = Args::try_parse().unwrap_or_else(|error| {
+        inferrum_flags::without_variable_value(Args::command(), error).exit()
+    });
     start_logging(args.log_format);
+    for warning in inferrum_flags::unknown_variables(&Args::command()) {
+        tracing::warn!("{warning}");
+    }
     match run(args).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -64,11 +71,17 @@ async fn run(args: Args) -> anyhow::Result<()> {
     let listener = (server::listen(args.health_address).await)
         .with_context(|| format!("cannot listen on {}", args.health_address))?;
     let prometheus = (args.prometheus_url.clone()).map(|url| {
-        Prometheus::new(url, args.prometheus_token_file.clone(), args.prometheus_ca_file.as_deref())
+        let settings = PrometheusSettings {
+            token_file: args.prometheus_token_file.clone(),
+            ca_file: args.prometheus_ca_file.clone(),
+            headers: args.prometheus_header.iter().cloned().collect(),
+        };
+        Prometheus::new(url, settings)
     });
     let verifier = Verifier::new(prometheus.transpose()?)?;
-    let (is_ready, telemetry) = (Arc::new(AtomicBool::new(false)), Arc::new(Telemetry::new()?));
-    let server = server::serve(listener, Arc::clone(&is_ready), Arc::clone(&telemetry));
+    let telemetry = Arc::new(Telemetry::new()?);
+    let readiness = watch::Sender::new(Err("InferenceServices cannot be listed yet".to_owned()));
+    let server = server::serve(listener, readiness.subscribe(), Arc::clone(&telemetry));
     let mut election = args.lease.clone().map(|name| Election::new(client.clone(), name));
 
     tracing::info!(
@@ -79,11 +92,15 @@ async fn run(args: Args) -> anyhow::Result<()> {
     );
     let operate = async {
         let mut options = options(args);
-        while let Err(error) = look_around(&client, &mut options).await {
+        while let Err(error) = inspect_cluster(&client, &mut options).await {
             tracing::warn!(%error, "cannot start; is the CRD installed, and may the operator list it?");
             tokio::time::sleep(START_RETRY).await;
         }
-        is_ready.store(true, Ordering::Relaxed);
+        // With a bad default it stays unready, which fails a `helm --wait` and keeps the old
+        // operator. It works all the same, since running services need it and not the default.
+        let problem = options.default_template_problem.as_ref().map(ToString::to_string);
+        problem.iter().for_each(|problem| tracing::error!("{problem}"));
+        readiness.send_modify(|readiness| *readiness = problem.map_or(Ok(()), Err));
         let context = Arc::new(Context::new(client, options, verifier, telemetry));
         let work = || controller::run(Arc::clone(&context));
         match &mut election {
@@ -114,21 +131,25 @@ fn options(args: Args) -> Options {
             runtime_cuda_image: args.runtime_cuda_image,
             pod_template: args.runtime_pod_template,
             fs_group: None,
+            runbook_url: args.runbook_url,
         },
+        default_template_problem: None,
         upgrade: args.runtime_upgrade,
         surge_wait: SignedDuration::from_secs(args.surge_wait.into()),
         adopt_labels: !args.no_adopt_labels,
         namespaces,
         metrics_service: args.metrics_service,
+        own_alerts: !args.no_operator_alerts,
     }
 }
 
-async fn look_around(client: &Client, options: &mut Options) -> kube::Result<()> {
+async fn inspect_cluster(client: &Client, options: &mut Options) -> kube::Result<()> {
     controller::check_access(client, options).await?;
     // OpenShift gives each namespace a group, and refuses a pod that asks for another.
     let groups = client.list_api_groups().await?.groups;
     let is_openshift = groups.iter().any(|group| group.name == "security.openshift.io");
     options.render.fs_group = (!is_openshift).then_some(IMAGE_GROUP);
+    options.default_template_problem = controller::check_default_template(client, options).await?;
     Ok(())
 }
 

@@ -31,6 +31,8 @@ pub struct Pod {
     pub requests: Vec<(String, f64)>,
     /// When it was last created, scheduled, or became ready or unready.
     pub changed: Timestamp,
+    /// Of all its containers.
+    pub restarts: i32,
     pub state: State,
 }
 
@@ -67,7 +69,10 @@ pub enum State {
 pub struct Crash {
     pub container: String,
     pub out_of_memory: bool,
+    /// The container runtime could not start it, and `message` says why.
+    pub never_started: bool,
     pub exit_code: i32,
+    /// The last line of its termination message, which may be that of its log.
     pub message: String,
     pub restarts: i32,
     pub running_since: Option<Timestamp>,
@@ -76,6 +81,10 @@ pub struct Crash {
 impl Pod {
     pub fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.state == State::Ready
     }
 
     pub fn is_loading(&self, now: Timestamp) -> bool {
@@ -123,6 +132,9 @@ impl From<core::Pod> for Pod {
                 .unwrap_or_default(),
             address: status.and_then(|status| status.pod_ip.as_ref()?.parse().ok()),
             requests: pod.spec.as_ref().map(requests).unwrap_or_default(),
+            restarts: status
+                .and_then(|status| status.container_statuses.as_ref())
+                .map_or(0, |containers| containers.iter().map(|it| it.restart_count).sum()),
             state: match pod.metadata.deletion_timestamp {
                 Some(_) => State::Stopping,
                 None => status.and_then(state).unwrap_or_default(),
@@ -204,8 +216,8 @@ fn trouble(container: &core::ContainerStatus) -> Option<State> {
     Some(State::Crashed(Crash {
         container: container.name.clone(),
         out_of_memory: end.reason.as_deref() == Some("OOMKilled"),
+        never_started: matches!(end.reason.as_deref(), Some("StartError" | "ContainerCannotRun")),
         exit_code: end.exit_code,
-        // Without a message of the container's own, this is the end of its log.
         message: end.message.iter().flat_map(|text| text.trim().lines().last()).collect(),
         restarts: container.restart_count,
         running_since: now

@@ -2,6 +2,8 @@
 
 use kube::core::ApiResource;
 
+use crate::reason::Reason;
+
 /// `object` reads like `Deployment chat`. The text becomes a condition's message, so it must be
 /// the same for the same cause: a changing message would be written again and again.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -27,6 +29,12 @@ pub enum Problem {
     )]
     NoImageVolumes,
 
+    #[error(
+        "this cluster has no dynamic resource allocation, which claims need: use Kubernetes 1.34, \
+         or ask for nvidia.com/gpu in spec.resources.limits"
+    )]
+    NoResourceClaims,
+
     #[error("{object} cannot be read or written; the operator's log has the error")]
     NoAnswer { object: String },
 
@@ -35,14 +43,15 @@ pub enum Problem {
 }
 
 impl Problem {
-    pub fn reason(&self) -> &'static str {
+    pub fn reason(&self) -> Reason {
         match self {
-            Self::InvalidSpec(_) | Self::Invalid(_) => "InvalidSpec",
-            Self::NoImageVolumes => "ImageVolumesUnavailable",
-            Self::NameConflict { .. } => "NameConflict",
-            Self::AwaitingDeletion { .. } => "AwaitingDeletion",
+            Self::InvalidSpec(_) | Self::Invalid(_) => Reason::InvalidSpec,
+            Self::NoImageVolumes => Reason::ImageVolumesUnavailable,
+            Self::NoResourceClaims => Reason::ResourceClaimsUnavailable,
+            Self::NameConflict { .. } => Reason::NameConflict,
+            Self::AwaitingDeletion { .. } => Reason::AwaitingDeletion,
             Self::KindUnavailable(_) | Self::NoAnswer { .. } | Self::Refused { .. } => {
-                "ApplyRefused"
+                Reason::ApplyRefused
             }
         }
     }
@@ -54,6 +63,7 @@ impl Problem {
             Self::InvalidSpec(_)
                 | Self::Invalid(_)
                 | Self::NoImageVolumes
+                | Self::NoResourceClaims
                 | Self::NameConflict { .. }
         )
     }

@@ -3,12 +3,12 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 use crate::names::METRICS_PATH;
 use crate::telemetry::Telemetry;
@@ -25,12 +25,12 @@ pub async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 
 pub async fn serve(
     listener: TcpListener,
-    is_ready: Arc<AtomicBool>,
+    readiness: watch::Receiver<Result<(), String>>,
     telemetry: Arc<Telemetry>,
 ) -> io::Result<()> {
-    let ready = async move || match is_ready.load(Ordering::Relaxed) {
-        true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "InferenceServices cannot be listed yet\n"),
+    let ready = async move || match &*readiness.borrow() {
+        Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+        Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
     };
     let metrics = async move || match telemetry.render() {
         Ok(text) => {

@@ -1,5 +1,6 @@
 //! The operator's own metrics.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -10,7 +11,11 @@ use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntGauge, IntGaugeVec, Opts, Result, TextEncoder,
 };
 
-use crate::controller::Watched;
+use crate::pod::Pod;
+use crate::watched::Watched;
+
+/// Those of one scope.
+pub type Stores = (Store<Watched>, Store<Pod>);
 
 pub struct Telemetry {
     reconciles: IntCounter,
@@ -18,7 +23,7 @@ pub struct Telemetry {
     duration: Histogram,
     leader: IntGauge,
     /// Empty on standby, so that only one replica reports a service.
-    services: Mutex<Vec<Store<Watched>>>,
+    stores: Mutex<Vec<Stores>>,
 }
 
 /// Reports the services for as long as it lives.
@@ -40,7 +45,7 @@ impl Telemetry {
                 "How long a pass took.",
             ))?,
             leader: IntGauge::new("inferrum_operator_leader", "1 on the replica that reconciles.")?,
-            services: Mutex::default(),
+            stores: Mutex::default(),
         })
     }
 
@@ -53,49 +58,106 @@ impl Telemetry {
         self.errors.inc();
     }
 
-    pub fn lead(self: &Arc<Self>, services: Vec<Store<Watched>>) -> Leading {
+    pub fn lead(self: &Arc<Self>, stores: Vec<Stores>) -> Leading {
         self.leader.set(1);
-        *self.services() = services;
+        *self.stores() = stores;
         Leading(Arc::clone(self))
     }
 
-    /// Conditions are read from the services at each scrape, so none outlives its service.
+    /// The series about services are made anew at each scrape, so none outlives its service.
     pub fn render(&self) -> Result<String> {
-        let (encoder, mut text) = (TextEncoder::new(), String::new());
         let own: [&dyn Collector; 4] =
             [&self.reconciles, &self.errors, &self.duration, &self.leader];
+        let mut text = String::new();
         for collector in own {
-            encoder.encode_utf8(&collector.collect(), &mut text)?;
+            TextEncoder::new().encode_utf8(&collector.collect(), &mut text)?;
         }
-        let conditions = IntGaugeVec::new(
-            Opts::new(
-                "inferrum_operator_service_condition",
-                "1 for each condition of each service, as it now is.",
-            ),
-            &["namespace", "inferenceservice", "condition", "status", "reason"],
-        )?;
-        for service in self.services().iter().flat_map(Store::state) {
-            let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
-            for it in &service.status.conditions {
-                conditions
-                    .with_label_values(&[&namespace, &name, &it.type_, &it.status, &it.reason])
-                    .set(1);
+        let gauges = ServiceGauges::new()?;
+        for (services, pods) in self.stores().iter() {
+            let mut restarts = HashMap::new();
+            for pod in pods.state() {
+                *restarts.entry((pod.namespace(), pod.service.clone())).or_insert(0) +=
+                    pod.restarts;
+            }
+            for service in services.state() {
+                let restarts = restarts.get(&(service.namespace(), service.name_any()));
+                gauges.add(&service, restarts.copied().unwrap_or(0));
             }
         }
-        let mut families = conditions.collect();
-        families.retain(|family| !family.get_metric().is_empty());
-        encoder.encode_utf8(&families, &mut text)?;
+        gauges.encode(&mut text)?;
         Ok(text)
     }
 
-    fn services(&self) -> MutexGuard<'_, Vec<Store<Watched>>> {
-        self.services.lock().unwrap_or_else(PoisonError::into_inner)
+    fn stores(&self) -> MutexGuard<'_, Vec<Stores>> {
+        self.stores.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct ServiceGauges {
+    conditions: IntGaugeVec,
+    replicas: IntGaugeVec,
+    restarts: IntGaugeVec,
+    info: IntGaugeVec,
+}
+
+impl ServiceGauges {
+    fn new() -> Result<Self> {
+        let family = |name: &str, help: &str, labels: &[&str]| {
+            let options = Opts::new(format!("inferrum_operator_service_{name}"), help);
+            IntGaugeVec::new(options, &[&["namespace", "inferenceservice"], labels].concat())
+        };
+        Ok(Self {
+            conditions: family(
+                "condition",
+                "1 for each condition of each service, as it now is.",
+                &["condition", "status", "reason"],
+            )?,
+            replicas: family(
+                "replicas",
+                "The serving pods that are desired, and ready.",
+                &["state"],
+            )?,
+            restarts: family(
+                "restarts",
+                "Restarts of containers in the pods that exist now.",
+                &[],
+            )?,
+            info: family("info", "Always 1.", &["image", "model_revision"])?,
+        })
+    }
+
+    fn add(&self, service: &Watched, restarts: i32) {
+        let names = [service.namespace().unwrap_or_default(), service.name_any()];
+        let set = |family: &IntGaugeVec, labels: &[&str], value: i32| {
+            let names = names.each_ref().map(String::as_str);
+            family.with_label_values(&[&names, labels].concat()).set(value.into());
+        };
+        let status = &service.status;
+        for it in &status.conditions {
+            set(&self.conditions, &[&it.type_, &it.status, &it.reason], 1);
+        }
+        if let Ok(spec) = &service.spec {
+            set(&self.replicas, &["desired"], spec.replicas);
+        }
+        set(&self.replicas, &["ready"], status.ready_replicas.unwrap_or(0));
+        set(&self.restarts, &[], restarts);
+        let facts = [&status.runtime_image, &status.model_revision];
+        set(&self.info, &facts.map(|fact| fact.as_deref().unwrap_or_default()), 1);
+    }
+
+    fn encode(self, text: &mut String) -> Result<()> {
+        for gauges in [self.conditions, self.replicas, self.restarts, self.info] {
+            let mut families = gauges.collect();
+            families.retain(|family| !family.get_metric().is_empty());
+            TextEncoder::new().encode_utf8(&families, text)?;
+        }
+        Ok(())
     }
 }
 
 impl Drop for Leading {
     fn drop(&mut self) {
         self.0.leader.set(0);
-        self.0.services().clear();
+        self.0.stores().clear();
     }
 }

@@ -9,6 +9,30 @@
   type: counter
   labels: {route: [completions, chat], outcome: [success, rejected, aborted, error]}
   help: HTTP requests to generate, each counted once, when it ends.
+- name: inferrum_responses_total
+  type: counter
+  labels:
+    route: [completions, chat]
+    code: ["200", "400", "401", "404", "405", "408", "413", "429", "499", "500", "503"]
+  help: >-
+    The same requests by their HTTP status, which is 499 if the client left first. A stream that ends
+    with an error has that error's status.
+- name: inferrum_key_tokens_total
+  type: counter
+  labels: {key: [], kind: [prompt, cached, generation]}
+  help: >-
+    Tokens as in `usage`, by the name of a key in `--api-key-dir`, counted when a request ends. The
+    name is empty for all other requests.
+- name: inferrum_key_accepted
+  type: gauge
+  labels: {key: []}
+  help: 1 for each key that is in `--api-key-dir`, and 0 for one that has been removed.
+- name: inferrum_ready
+  type: gauge
+  help: 1 while `/health` answers 200.
+- name: inferrum_scrapers
+  type: gauge
+  help: Scrapers that have come within twice `--final-scrape-timeout`.
 - name: inferrum_prompt_tokenizations_total
   type: counter
   help: Prompts of valid requests that were tokenized, each once whatever `n` is. Token ids need none.

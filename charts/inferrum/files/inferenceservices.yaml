@@ -60,7 +60,9 @@ spec:
             description: What to serve, and how.
             properties:
               apiKeySecretRef:
-                description: The key that clients must send as a bearer token. Without it, any client is served.
+                description: |-
+                  A key that clients must send as a bearer token. Pods read it when they start. Without it
+                  and without `apiKeysSecretRef`, any client is served.
                 nullable: true
                 properties:
                   key:
@@ -81,10 +83,44 @@ spec:
                 - key
                 - name
                 type: object
+              apiKeysSecretRef:
+                description: |-
+                  A Secret whose every entry is a key that clients may send. Running pods follow its changes,
+                  and count usage by the entries' names.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of a Secret in the same namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of a Secret
+                      rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
               engine:
                 description: The engine's device and limits. The runtime chooses any that are left out.
                 nullable: true
                 properties:
+                  args:
+                    description: |-
+                      Flags of `inferrum serve` that have no field, such as `--max-queued-requests=64`. Those that
+                      the operator sets, those that set a key, and `--config` are refused.
+                    items:
+                      maxLength: 1024
+                      type: string
+                      x-kubernetes-validations:
+                      - message: 'the operator sets this flag: use its field in the spec'
+                        rule: '!self.matches(''^--?(attention[-_]dp|data[-_]parallel[-_]size|device|dp|drain[-_]timeout|enable[-_]prefix[-_]caching|enforce[-_]eager|final[-_]scrape[-_]timeout|host|kernel[-_]cache[-_]dir|kv[-_]cache[-_]memory|kv[-_]cache[-_]memory[-_]bytes|log[-_]format|max[-_]model[-_]len|max[-_]num[-_]batched[-_]tokens|max[-_]num[-_]seqs|model|no[-_]enable[-_]prefix[-_]caching|no[-_]enforce[-_]eager|port|prefill[-_]url|print[-_]iter[-_]log|public[-_]env|remote[-_]prefill[-_]min[-_]tokens|revision|role|served[-_]model[-_]name|service[-_]id)([= ]|$)'')'
+                      - message: 'whoever may read the spec would see a key here: use apiKeysSecretRef, or model.secretRef for the hub''s'
+                        rule: '!self.matches(''^--?(api[-_]key|api[-_]key[-_]dir|hf[-_]token)([= ]|$)'')'
+                      - message: 'a file could set any flag unseen: list its flags here instead'
+                        rule: '!self.matches(''^--?(config)([= ]|$)'')'
+                      - message: this flag cannot be given to a pod
+                        rule: '!self.matches(''^--?(h|help|termination[-_]log|)([= ]|$)'')'
+                    maxItems: 64
+                    type: array
                   attentionDP:
                     description: |-
                       The ranks in each pod. Each has its own requests, KV cache and GPU, and a share of the
@@ -120,7 +156,7 @@ spec:
                     nullable: true
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
-                    - message: must be a positive size in bytes, such as 512Mi or 4Gi
+                    - message: must be a positive size in bytes, such as 512Mi or 4Gi, with no B after the unit
                       rule: string(self).matches('^[0-9]+(([.][0-9]+)?(Ki|Mi|Gi|Ti|k|M|G|T))?$') && string(self).matches('[1-9]')
                   maxModelLen:
                     description: The longest sequence, prompt and answer together, in tokens.
@@ -200,6 +236,10 @@ spec:
                     x-kubernetes-validations:
                     - message: must be hf://org/name[@revision], pvc://claim/path, s3://bucket/prefix or oci://image
                       rule: self.matches('^hf://[[:word:]][[:word:].-]*/[[:word:]][[:word:].-]*(@[[:word:]][[:word:]./-]*)?$') || self.matches('^pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^[:cntrl:]]*)?$') || self.matches('^s3://[[:alnum:]][[:word:].-]*(/[^[:cntrl:]]*)?$') || self.matches('^oci://[[:alnum:]][[:word:].:/@-]*$')
+                    - message: 'a model on the Hugging Face Hub is written hf://org/name: put hf:// directly before its owner'
+                      rule: '!self.matches(''^(https://huggingface.co/)?[[:word:].-]+/[[:word:].-]+(/.*)?$'')'
+                    - message: 'must not end with a slash: write hf://org/name'
+                      rule: '!self.matches(''^hf://.*/$'')'
                     - message: must not have '..' in its path
                       rule: '!self.matches(''/[.][.](/|$)'')'
                 required:
@@ -231,6 +271,53 @@ spec:
                         x-kubernetes-validations:
                         - message: 'keys must be Prometheus label names: letters, digits and underscores'
                           rule: self.all(key, key.matches('^[[:alpha:]][[:word:]]{0,62}$'))
+                      thresholds:
+                        description: When the alerts fire.
+                        nullable: true
+                        properties:
+                          errorPercent:
+                            description: The share of the requests that ran which may end in an error. Defaults to 5.
+                            format: double
+                            maximum: 100.0
+                            minimum: 0.0
+                            nullable: true
+                            type: number
+                          firstTokenSeconds:
+                            description: The highest 95th percentile of the time to the first token. Defaults to 5.
+                            format: double
+                            maximum: 2560.0
+                            minimum: 0.0
+                            nullable: true
+                            type: number
+                          kvCachePercent:
+                            description: The share of a pod's KV cache that requests may hold. Defaults to 90.
+                            format: double
+                            maximum: 100.0
+                            minimum: 0.0
+                            nullable: true
+                            type: number
+                          noReadyPodSeconds:
+                            description: How long the service may have no ready pod. Defaults to 180.
+                            format: int32
+                            maximum: 86400.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          queuedRequests:
+                            description: The requests that may keep waiting in one pod. Defaults to 32.
+                            format: int32
+                            maximum: 16777216.0
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          shedPercent:
+                            description: The share of requests that may get a 429 or a 503. Defaults to 10.
+                            format: double
+                            maximum: 100.0
+                            minimum: 0.0
+                            nullable: true
+                            type: number
+                        type: object
                     type: object
                   interval:
                     description: The time between scrapes, such as `30s` or `1m30s`. Defaults to 15s.
@@ -240,6 +327,27 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a positive duration, such as 15s or 1m30s
                       rule: self.matches('^([0-9]+h)?([0-9]+m)?([0-9]+s)?([0-9]+ms)?$') && self.matches('[1-9]')
+                  labelLimit:
+                    description: The most labels on a sample.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 30.0
+                    nullable: true
+                    type: integer
+                  labelNameLengthLimit:
+                    description: The longest name of a label.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 50.0
+                    nullable: true
+                    type: integer
+                  labelValueLengthLimit:
+                    description: The longest value of a label. The name of a service, a model or a key may have 253 bytes.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 253.0
+                    nullable: true
+                    type: integer
                   labels:
                     additionalProperties:
                       maxLength: 63
@@ -252,6 +360,146 @@ spec:
                       rule: self.all(key, key.matches('^([a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?/)?[[:alnum:]]([[:word:].-]{0,61}[[:alnum:]])?$'))
                     - message: values must be valid label values
                       rule: self.all(key, self[key].matches('^([[:alnum:]]([[:word:].-]*[[:alnum:]])?)?$'))
+                  metricRelabelings:
+                    description: Applied to each sample. None may drop or change what the alerts rest on.
+                    items:
+                      properties:
+                        action:
+                          description: Defaults to replace.
+                          enum:
+                          - replace
+                          - keep
+                          - drop
+                          - labeldrop
+                          - labelmap
+                          - null
+                          nullable: true
+                          type: string
+                        regex:
+                          description: Defaults to `(.*)`.
+                          maxLength: 512
+                          nullable: true
+                          type: string
+                        replacement:
+                          description: Defaults to `$1`.
+                          maxLength: 253
+                          nullable: true
+                          type: string
+                        separator:
+                          description: What joins them. Defaults to a semicolon.
+                          nullable: true
+                          type: string
+                        sourceLabels:
+                          description: The labels whose values, joined, are matched. For keep and drop, only `__name__`.
+                          items:
+                            maxLength: 256
+                            pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
+                            type: string
+                          maxItems: 8
+                          nullable: true
+                          type: array
+                        targetLabel:
+                          description: The label that replace writes.
+                          maxLength: 50
+                          nullable: true
+                          pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
+                          type: string
+                      type: object
+                      x-kubernetes-validations:
+                      - message: regex must be a regular expression
+                        rule: '!has(self.regex) || type(''''.matches(self.regex)) == bool'
+                      - message: replace needs a targetLabel that the request metrics do not already have
+                        rule: has(self.action) && self.action != 'replace' || has(self.targetLabel) && (self.targetLabel.startsWith('__tmp') || !self.targetLabel.matches('^(__.*|__address__|__meta_kubernetes_pod_label_serving_inferrum_dev_role|__metrics_path__|__name__|__scheme__|code|finished_reason|inferenceservice|key|kind|le|mode|namespace|outcome|pod|rank|revision|role|route)$'))
+                      - message: labeldrop takes only a regex, which must spare the labels of the request metrics
+                        rule: '!has(self.action) || self.action != ''labeldrop'' || has(self.regex) && !has(self.sourceLabels) && !has(self.separator) && !has(self.targetLabel) && !has(self.replacement) && !''__address__\n__meta_kubernetes_pod_label_serving_inferrum_dev_role\n__metrics_path__\n__name__\n__scheme__\ncode\nfinished_reason\ninferenceservice\nkey\nkind\nle\nmode\nnamespace\noutcome\npod\nrank\nrevision\nrole\nroute''.matches(''(?m)^(?:'' + self.regex + '')$'')'
+                      - message: labelmap needs a regex that starts with __meta_, and at most a prefix before $1
+                        rule: '!has(self.action) || self.action != ''labelmap'' || has(self.regex) && self.regex.startsWith(''__meta_'') && (!has(self.replacement) || self.replacement.matches(''^([a-z][a-z0-9_]*_)?[$]([1]|[{]1[}])$''))'
+                      - message: keep and drop must select by __name__ alone, and spare the request metrics
+                        rule: '!has(self.action) || !(self.action in [''keep'', ''drop'']) || has(self.regex) && has(self.sourceLabels) && self.sourceLabels == [''__name__''] && (self.action == ''drop'' ? !''inferrum_model_info\ninferrum_rank_requests\ninferrum_ready\ninferrum_remote_prefills_total\ninferrum_requests_total\ninferrum_responses_total\nvllm:e2e_request_latency_seconds_bucket\nvllm:generation_tokens_total\nvllm:inter_token_latency_seconds_bucket\nvllm:kv_cache_usage_perc\nvllm:num_requests_running\nvllm:num_requests_waiting\nvllm:prompt_tokens_total\nvllm:request_queue_time_seconds_bucket\nvllm:request_success_total\nvllm:time_to_first_token_seconds_bucket\nvllm:time_to_first_token_seconds_count\nvllm:time_to_first_token_seconds_sum''.matches(''(?m)^(?:'' + self.regex + '')$'') : ''inferrum_model_info''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_rank_requests''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_ready''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_remote_prefills_total''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_requests_total''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_responses_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:e2e_request_latency_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:generation_tokens_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:inter_token_latency_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:kv_cache_usage_perc''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:num_requests_running''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:num_requests_waiting''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:prompt_tokens_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:request_queue_time_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:request_success_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:time_to_first_token_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:time_to_first_token_seconds_count''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:time_to_first_token_seconds_sum''.matches(''^(?:'' + self.regex + '')$''))'
+                    maxItems: 16
+                    nullable: true
+                    type: array
+                  relabelings:
+                    description: Applied to each pod's labels before it is scraped. None may drop a pod.
+                    items:
+                      properties:
+                        action:
+                          description: Defaults to replace.
+                          enum:
+                          - replace
+                          - keep
+                          - drop
+                          - labeldrop
+                          - labelmap
+                          - null
+                          nullable: true
+                          type: string
+                        regex:
+                          description: Defaults to `(.*)`.
+                          maxLength: 512
+                          nullable: true
+                          type: string
+                        replacement:
+                          description: Defaults to `$1`.
+                          maxLength: 253
+                          nullable: true
+                          type: string
+                        separator:
+                          description: What joins them. Defaults to a semicolon.
+                          nullable: true
+                          type: string
+                        sourceLabels:
+                          description: The labels whose values, joined, are matched. For keep and drop, only `__name__`.
+                          items:
+                            maxLength: 256
+                            pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
+                            type: string
+                          maxItems: 8
+                          nullable: true
+                          type: array
+                        targetLabel:
+                          description: The label that replace writes.
+                          maxLength: 50
+                          nullable: true
+                          pattern: ^[a-zA-Z_][a-zA-Z0-9_]*$
+                          type: string
+                      type: object
+                      x-kubernetes-validations:
+                      - message: regex must be a regular expression
+                        rule: '!has(self.regex) || type(''''.matches(self.regex)) == bool'
+                      - message: replace needs a targetLabel that the request metrics do not already have
+                        rule: has(self.action) && self.action != 'replace' || has(self.targetLabel) && (self.targetLabel.startsWith('__tmp') || !self.targetLabel.matches('^(__.*|__address__|__meta_kubernetes_pod_label_serving_inferrum_dev_role|__metrics_path__|__name__|__scheme__|code|finished_reason|inferenceservice|key|kind|le|mode|namespace|outcome|pod|rank|revision|role|route)$'))
+                      - message: labeldrop takes only a regex, which must spare the labels of the request metrics
+                        rule: '!has(self.action) || self.action != ''labeldrop'' || has(self.regex) && !has(self.sourceLabels) && !has(self.separator) && !has(self.targetLabel) && !has(self.replacement) && !''__address__\n__meta_kubernetes_pod_label_serving_inferrum_dev_role\n__metrics_path__\n__name__\n__scheme__\ncode\nfinished_reason\ninferenceservice\nkey\nkind\nle\nmode\nnamespace\noutcome\npod\nrank\nrevision\nrole\nroute''.matches(''(?m)^(?:'' + self.regex + '')$'')'
+                      - message: labelmap needs a regex that starts with __meta_, and at most a prefix before $1
+                        rule: '!has(self.action) || self.action != ''labelmap'' || has(self.regex) && self.regex.startsWith(''__meta_'') && (!has(self.replacement) || self.replacement.matches(''^([a-z][a-z0-9_]*_)?[$]([1]|[{]1[}])$''))'
+                      - message: keep and drop must select by __name__ alone, and spare the request metrics
+                        rule: '!has(self.action) || !(self.action in [''keep'', ''drop'']) || has(self.regex) && has(self.sourceLabels) && self.sourceLabels == [''__name__''] && (self.action == ''drop'' ? !''inferrum_model_info\ninferrum_rank_requests\ninferrum_ready\ninferrum_remote_prefills_total\ninferrum_requests_total\ninferrum_responses_total\nvllm:e2e_request_latency_seconds_bucket\nvllm:generation_tokens_total\nvllm:inter_token_latency_seconds_bucket\nvllm:kv_cache_usage_perc\nvllm:num_requests_running\nvllm:num_requests_waiting\nvllm:prompt_tokens_total\nvllm:request_queue_time_seconds_bucket\nvllm:request_success_total\nvllm:time_to_first_token_seconds_bucket\nvllm:time_to_first_token_seconds_count\nvllm:time_to_first_token_seconds_sum''.matches(''(?m)^(?:'' + self.regex + '')$'') : ''inferrum_model_info''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_rank_requests''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_ready''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_remote_prefills_total''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_requests_total''.matches(''^(?:'' + self.regex + '')$'') && ''inferrum_responses_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:e2e_request_latency_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:generation_tokens_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:inter_token_latency_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:kv_cache_usage_perc''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:num_requests_running''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:num_requests_waiting''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:prompt_tokens_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:request_queue_time_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:request_success_total''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:time_to_first_token_seconds_bucket''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:time_to_first_token_seconds_count''.matches(''^(?:'' + self.regex + '')$'') && ''vllm:time_to_first_token_seconds_sum''.matches(''^(?:'' + self.regex + '')$''))'
+                    maxItems: 16
+                    nullable: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: keep and drop could leave a pod unscraped; in metricRelabelings they drop series
+                      rule: self.all(rule, !has(rule.action) || !(rule.action in ['keep', 'drop']))
+                  sampleLimit:
+                    description: The most samples in one scrape. The lowest value leaves room for 64 ranks and 50 keys.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 1000.0
+                    nullable: true
+                    type: integer
+                  scheme:
+                    description: Defaults to http. The runtime speaks no TLS, so https is for a mesh that adds it.
+                    enum:
+                    - http
+                    - https
+                    - null
+                    nullable: true
+                    type: string
+                  tlsConfig:
+                    description: As in a ServiceMonitor's endpoint.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
               podTemplate:
                 description: A partial PodTemplateSpec, merged over the operator's. The model's container is `runtime`.
@@ -269,6 +517,24 @@ spec:
                       of device as the serving pods.
                     nullable: true
                     properties:
+                      args:
+                        description: |-
+                          Flags of `inferrum serve` that have no field, such as `--max-queued-requests=64`. Those that
+                          the operator sets, those that set a key, and `--config` are refused.
+                        items:
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'the operator sets this flag: use its field in the spec'
+                            rule: '!self.matches(''^--?(attention[-_]dp|data[-_]parallel[-_]size|device|dp|drain[-_]timeout|enable[-_]prefix[-_]caching|enforce[-_]eager|final[-_]scrape[-_]timeout|host|kernel[-_]cache[-_]dir|kv[-_]cache[-_]memory|kv[-_]cache[-_]memory[-_]bytes|log[-_]format|max[-_]model[-_]len|max[-_]num[-_]batched[-_]tokens|max[-_]num[-_]seqs|model|no[-_]enable[-_]prefix[-_]caching|no[-_]enforce[-_]eager|port|prefill[-_]url|print[-_]iter[-_]log|public[-_]env|remote[-_]prefill[-_]min[-_]tokens|revision|role|served[-_]model[-_]name|service[-_]id)([= ]|$)'')'
+                          - message: 'whoever may read the spec would see a key here: use apiKeysSecretRef, or model.secretRef for the hub''s'
+                            rule: '!self.matches(''^--?(api[-_]key|api[-_]key[-_]dir|hf[-_]token)([= ]|$)'')'
+                          - message: 'a file could set any flag unseen: list its flags here instead'
+                            rule: '!self.matches(''^--?(config)([= ]|$)'')'
+                          - message: this flag cannot be given to a pod
+                            rule: '!self.matches(''^--?(h|help|termination[-_]log|)([= ]|$)'')'
+                        maxItems: 64
+                        type: array
                       attentionDP:
                         description: |-
                           The ranks in each pod. Each has its own requests, KV cache and GPU, and a share of the
@@ -304,7 +570,7 @@ spec:
                         nullable: true
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
-                        - message: must be a positive size in bytes, such as 512Mi or 4Gi
+                        - message: must be a positive size in bytes, such as 512Mi or 4Gi, with no B after the unit
                           rule: string(self).matches('^[0-9]+(([.][0-9]+)?(Ki|Mi|Gi|Ti|k|M|G|T))?$') && string(self).matches('[1-9]')
                       maxModelLen:
                         description: The longest sequence, prompt and answer together, in tokens.
@@ -418,7 +684,7 @@ spec:
                         nullable: true
                         type: object
                         x-kubernetes-validations:
-                        - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                        - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi, with no B after the unit
                           rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                       requests:
                         additionalProperties:
@@ -432,7 +698,7 @@ spec:
                         nullable: true
                         type: object
                         x-kubernetes-validations:
-                        - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                        - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi, with no B after the unit
                           rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                     type: object
                 type: object
@@ -507,7 +773,7 @@ spec:
                     nullable: true
                     type: object
                     x-kubernetes-validations:
-                    - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                    - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi, with no B after the unit
                       rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                   requests:
                     additionalProperties:
@@ -521,7 +787,7 @@ spec:
                     nullable: true
                     type: object
                     x-kubernetes-validations:
-                    - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi
+                    - message: each amount must be a quantity that is not negative, such as 2, 500m or 4Gi, with no B after the unit
                       rule: '[''cpu'', ''memory'', ''ephemeral-storage'', ''nvidia.com/gpu''].all(name, !(name in self) || isQuantity(string(self[name])) && !string(self[name]).startsWith(''-''))'
                 type: object
               rollout:
@@ -553,6 +819,32 @@ spec:
                     - Auto
                     - Surge
                     - Replace
+                    - null
+                    nullable: true
+                    type: string
+                type: object
+              service:
+                description: The Service that clients use.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Annotations for the Service, such as those that configure a cloud's load balancer.
+                    nullable: true
+                    type: object
+                  loadBalancerSourceRanges:
+                    description: The CIDR blocks of the clients that a LoadBalancer admits. Defaults to all.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  type:
+                    description: Defaults to ClusterIP. The other two open the port to the outside, and /metrics with it.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
                     - null
                     nullable: true
                     type: string
@@ -609,6 +901,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              modelRevision:
+                description: |-
+                  The commit of a model from the hub that pods of this `model.uri` serve: the one that it first
+                  served. For S3, a digest of the objects. Unset until the operator has read a ready pod.
+                nullable: true
+                type: string
               observedGeneration:
                 description: The generation of the spec that this status describes; -1 until the operator has seen one.
                 format: int64

@@ -5,11 +5,16 @@
 {{- define "inferrum.image" -}}
 {{- /* A values file gives a tag of digits as a float. */ -}}
 {{ .Values.image.repository }}:{{ ternary (int64 .Values.image.tag) .Values.image.tag (kindIs "float64" .Values.image.tag) }}
+{{- with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{- define "inferrum.runtimeImage" -}}
+{{ .Values.runtime.image | default (include "inferrum.image" .) }}
 {{- end }}
 
 {{- /* A digest after the operator's tag is not the CUDA image's. */}}
 {{- define "inferrum.cudaImage" -}}
-{{ include "inferrum.image" . | splitList "@" | first }}-cuda
+{{ .Values.runtime.cudaImage | default (print (include "inferrum.image" . | splitList "@" | first) "-cuda") }}
 {{- end }}
 
 {{- define "inferrum.selectorLabels" -}}
@@ -21,6 +26,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ include "inferrum.selectorLabels" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with omit (.Values.commonLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/version" "app.kubernetes.io/managed-by" }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- /* A role and its binding to the operator. Takes the root, a name, a namespace or "", and rules. */}}

@@ -7,4 +7,5 @@ metadata:
   labels: {{- include "inferrum.labels" . | fromYaml | merge (deepCopy .Values.dashboard.labels) | toYaml | nindent 4 }}
 data:
   inferrum.json: {{ .Files.Get "files/dashboard.json" | quote }}
+  inferrum-services.json: {{ .Files.Get "files/services-dashboard.json" | quote }}
 {{- end }}

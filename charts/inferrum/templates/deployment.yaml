@@ -19,18 +19,16 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
+      {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+      securityContext: {{- mergeOverwrite $restricted (.Values.podSecurityContext | default dict) | toYaml | nindent 8 }}
       containers:
         - name: operator
           image: {{ include "inferrum.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [inferrum-operator]
           args:
-            - {{ printf "--runtime-image=%s" (.Values.runtime.image | default (include "inferrum.image" .)) | quote }}
-            - {{ printf "--runtime-cuda-image=%s" (.Values.runtime.cudaImage | default (include "inferrum.cudaImage" .)) | quote }}
+            - {{ printf "--runtime-image=%s" (include "inferrum.runtimeImage" .) | quote }}
+            - {{ printf "--runtime-cuda-image=%s" (include "inferrum.cudaImage" .) | quote }}
             {{- /* The kubelet reads $$ as a dollar sign, and would expand $(NAME) here. */}}
             - {{ printf "--runtime-pod-template=%s" (toJson .Values.runtime.podTemplate) | replace "$" "$$" | quote }}
             - --runtime-upgrade={{ .Values.runtime.upgrade }}
@@ -48,14 +46,26 @@ spec:
             {{- if $prometheus.caConfigMap.name }}
             - --prometheus-ca-file=/etc/prometheus/ca.crt
             {{- end }}
+            {{- range $header, $value := $prometheus.headers }}
+            - {{ printf "--prometheus-header=%s=%s" $header $value | quote }}
+            {{- end }}
             {{- end }}
             {{- if not $prometheus.adoptLabels }}
             - --no-adopt-labels
+            {{- end }}
+            {{- if eq (toString $prometheus.operatorAlerts) "false" }}
+            - --no-operator-alerts
+            {{- end }}
+            {{- with $prometheus.runbookUrl }}
+            - {{ printf "--runbook-url=%s" . | quote }}
             {{- end }}
             - --metrics-service={{ $name }}
             - --lease={{ $name }}
             - --health-address=[::]:8081
             - --log-format={{ .Values.logFormat }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
           ports:
             - name: health
               containerPort: 8081
@@ -68,11 +78,8 @@ spec:
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+          {{- $restricted = dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+          securityContext: {{- mergeOverwrite $restricted (.Values.securityContext | default dict) | toYaml | nindent 12 }}
       {{- if $hasFiles }}
           volumeMounts:
             - {name: prometheus, mountPath: /etc/prometheus, readOnly: true}
@@ -90,6 +97,13 @@ spec:
                   name: {{ quote $prometheus.caConfigMap.name }}
                   items: [{key: {{ quote $prometheus.caConfigMap.key }}, path: ca.crt}]
               {{- end }}
+      {{- end }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- $own := dict "matchLabels" (include "inferrum.selectorLabels" $ | fromYaml) }}
+        {{- range . }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $own) | toJson }}
+        {{- end }}
       {{- end }}
       {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $field }}

@@ -29,6 +29,10 @@
 - apiGroups: [monitoring.coreos.com]
   resources: [prometheusrules]
   verbs: [list, watch, create, patch, delete]
+# One for each service, with the commit that its model is pinned to.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [list, watch, create, patch, delete]
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch]
@@ -51,7 +55,7 @@
   resourceNames: [{{ $name }}]
   verbs: [list]
 - apiGroups: [monitoring.coreos.com]
-  resources: [servicemonitors]
+  resources: [servicemonitors, prometheusrules]
   resourceNames: [{{ $name }}]
   verbs: [list, create, patch, delete]
 - apiGroups: [""]
@@ -61,11 +65,15 @@
 
 {{- define "inferrum.selectorRules" }}
 - apiGroups: [monitoring.coreos.com]
-  resources: [prometheuses, prometheusagents]
+  resources: [prometheuses, prometheusagents, thanosrulers]
   verbs: [list]
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [list]
+# Asks whether a Prometheus may list a namespace's pods. It stores nothing.
+- apiGroups: [authorization.k8s.io]
+  resources: [subjectaccessreviews]
+  verbs: [create]
 {{- end }}
 
 {{- $name := include "inferrum.name" . -}}

@@ -1,4 +1,4 @@
-# The operator makes a ServiceMonitor for it, whenever the cluster has that kind.
+# The operator makes a ServiceMonitor and a PrometheusRule for it, whenever the cluster has those kinds.
 apiVersion: v1
 kind: Service
 metadata:

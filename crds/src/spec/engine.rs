@@ -2,6 +2,7 @@ use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::args;
 use crate::{Quantity, quantity};
 
 /// The most that the runtime accepts as `--attention-dp`.
@@ -53,6 +54,12 @@ pub struct Engine {
     /// Whether the runtime logs a line for every step. Defaults to false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub iteration_log: Option<bool>,
+
+    /// Flags of `inferrum serve` that have no field, such as `--max-queued-requests=64`. Those that
+    /// the operator sets, those that set a key, and `--config` are refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "args::schema")]
+    pub args: Option<Vec<String>>,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]

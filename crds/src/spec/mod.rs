@@ -1,27 +1,33 @@
 #![expect(clippy::duplicated_attributes, reason = "printer columns repeat their types")]
 
+mod alerts;
+mod args;
 mod engine;
 mod model;
 mod monitoring;
 mod prefill;
 mod ranks;
+mod relabeling;
 mod resources;
 mod rollout;
+mod schemas;
+mod service;
 
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::alerts::{Alerts, Thresholds};
 pub use self::engine::{Device, Engine, MAX_RANKS};
 pub use self::model::{Model, SecretKeyRef, SecretRef};
-pub use self::monitoring::{Alerts, Monitoring};
+pub use self::monitoring::{Monitoring, Scheme};
 pub use self::prefill::Prefill;
+pub use self::relabeling::{RelabelAction, Relabeling};
 pub use self::resources::{ResourceClaim, Resources};
 pub use self::rollout::{Rollout, Strategy};
+use self::schemas::INT32_MAX;
+pub use self::service::{Service, ServiceType};
 use crate::InferenceServiceStatus;
-
-/// Spelt out in the schema, because the API server does not enforce `format: int32`.
-const INT32_MAX: i32 = i32::MAX;
 
 /// What to serve, and how.
 #[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -88,9 +94,19 @@ pub struct InferenceServiceSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefill: Option<Prefill>,
 
-    /// The key that clients must send as a bearer token. Without it, any client is served.
+    /// A key that clients must send as a bearer token. Pods read it when they start. Without it
+    /// and without `apiKeysSecretRef`, any client is served.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_key_secret_ref: Option<SecretKeyRef>,
+
+    /// A Secret whose every entry is a key that clients may send. Running pods follow its changes,
+    /// and count usage by the entries' names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_keys_secret_ref: Option<SecretRef>,
+
+    /// The Service that clients use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<Service>,
 
     /// How the service is scraped. Metrics themselves cannot be switched off.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -109,13 +125,8 @@ pub struct InferenceServiceSpec {
 
     /// A partial PodTemplateSpec, merged over the operator's. The model's container is `runtime`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "pod_template_schema")]
+    #[schemars(schema_with = "schemas::any_object")]
     pub pod_template: Option<Value>,
-}
-
-/// A PodSpec's own schema would make the CRD too large to apply client-side.
-fn pod_template_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
 // Stored, unlike the other defaults: the scale subresource needs a number to read.

@@ -21,6 +21,10 @@ pub struct Model {
             " || self.matches('^oci://[[:alnum:]][[:word:].:/@-]*$')"
         ))
         .message("must be hf://org/name[@revision], pvc://claim/path, s3://bucket/prefix or oci://image"),
+        validation = Rule::new("!self.matches('^(https://huggingface.co/)?[[:word:].-]+/[[:word:].-]+(/.*)?$')")
+            .message("a model on the Hugging Face Hub is written hf://org/name: put hf:// directly before its owner"),
+        validation = Rule::new("!self.matches('^hf://.*/$')")
+            .message("must not end with a slash: write hf://org/name"),
         validation = Rule::new("!self.matches('/[.][.](/|$)')")
             .message("must not have '..' in its path")
     )]

@@ -2,7 +2,9 @@ use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Engine, INT32_MAX, Resources, pod_template_schema};
+use super::engine::Engine;
+use super::resources::Resources;
+use super::schemas::{self, INT32_MAX};
 
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
@@ -30,6 +32,6 @@ pub struct Prefill {
 
     /// For the pool's pods, in place of the whole of `spec.podTemplate`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "pod_template_schema")]
+    #[schemars(schema_with = "schemas::any_object")]
     pub pod_template: Option<Value>,
 }

@@ -20,6 +20,7 @@ fn the_operator_cannot_read_secrets_or_change_specs() {
         "patch infs",
         "watch secrets",
         "get configmaps",
+        "create rolebindings",
         "create pods",
         "delete pods",
         "delete infs",
@@ -106,12 +107,68 @@ fn the_cuda_image_follows_the_operators_tag_unless_it_is_set() {
     for (value, expected) in [
         ("image.tag=2", "localhost/inferrum:2-cuda"),
         ("image.tag=2.1@sha256:0a", "localhost/inferrum:2.1-cuda"),
+        ("image.digest=sha256:0a", "localhost/inferrum:dev-cuda"),
         ("runtime.cudaImage=own@sha256:0b", "own@sha256:0b"),
     ] {
         let chart =
             run(&["scripts/tool.sh", "helm", "template", "charts/inferrum", "--set", value]);
         assert!(chart.contains(&format!(r#""--runtime-cuda-image={expected}""#)), "{value}");
     }
+}
+
+#[test]
+fn the_charts_values_reach_the_operators_pods() {
+    let _ns = Namespace::exclusive("values");
+    let values = "replicas=2,commonLabels.team=platform,extraArgs={--no-adopt-labels},\
+                  podSecurityContext.runAsUser=4711,securityContext.runAsGroup=4712,\
+                  topologySpreadConstraints[0].maxSkew=1,topologySpreadConstraints[0].topologyKey=zone,\
+                  topologySpreadConstraints[0].whenUnsatisfiable=ScheduleAnyway";
+    let _chart = operator::Reconfigured::with(&["--set", values]);
+    let pod = |path: &str| {
+        operator::kubectl(&format!(
+            "get pods -l team=platform -o jsonpath={{.items[1].spec.{path}}}"
+        ))
+    };
+    assert_eq!(pod("securityContext.runAsUser"), "4711");
+    assert_eq!(pod("containers[0].securityContext.runAsGroup"), "4712");
+    assert_eq!(pod("containers[0].args[-1]"), "--no-adopt-labels");
+    assert!(pod("topologySpreadConstraints[0].labelSelector").contains("inferrum-operator"));
+    eventually(
+        || operator::kubectl("get pdb -l team=platform -o jsonpath={..disruptionsAllowed}"),
+        "1",
+    );
+
+    let helm = |line: &str| {
+        run(&Vec::from_iter(["scripts/tool.sh", "helm"].into_iter().chain(line.split(' '))))
+    };
+    assert!(helm("get notes inferrum --namespace inferrum-system").contains("watchNamespaces"));
+    let pinned = helm("template charts/inferrum --set image.digest=sha256:0a");
+    assert!(pinned.contains(r#"image: "localhost/inferrum:dev@sha256:0a""#));
+}
+
+#[test]
+fn a_misspelt_default_template_fails_the_upgrade_and_is_named() {
+    let ns = Namespace::exclusive("defaults");
+    let _chart = operator::Reconfigured;
+    let misspelt = "runtime.podTemplate.spec.nodeSelecter.a=b";
+    let upgrade = || try_run(&["e2e/helm-install.sh", "--set", misspelt, "--timeout", "15s"], "");
+    upgrade().unwrap_err();
+    ns.apply("chat", json!({"replicas": 0}));
+    ns.await_condition("chat", SETTLED);
+
+    // Without the old operator, the new one leads, unready as it is.
+    let old = operator::leader();
+    let replica_set =
+        operator::kubectl(&format!("get pod/{old} -o jsonpath={{..ownerReferences[0].name}}"));
+    operator::kubectl(&format!("delete replicaset/{replica_set}"));
+    eventually(|| operator::kubectl("get pods --output name").contains(&old), false);
+    ns.apply("later", json!({"replicas": 0}));
+    let message = ns.await_condition("later", "Stalled=True/InvalidSpec");
+    assert!(
+        message.contains("runtime.podTemplate in the chart") && message.contains("nodeSelecter"),
+        "{message}"
+    );
+    ns.await_condition("chat", SETTLED);
 }
 
 #[test]

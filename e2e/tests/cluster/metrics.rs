@@ -1,6 +1,6 @@
 //! `MetricsExported`, and the way from a pod to a real Prometheus.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::operator::{self, Reconfigured};
 use crate::support::{
@@ -114,26 +114,10 @@ fn a_prometheus_that_selects_by_label_gets_its_labels_or_is_named() {
     ns.kubectl("delete prometheusagent/main");
 }
 
-fn ask(url: &str) {
+pub fn ask(url: &str) {
     let messages =
         json!([{"role": "user", "content": "Say something, and make it long enough for a block."}]);
     chat_stream(url, json!({"messages": messages, "max_tokens": 8, "ignore_eos": true}));
-}
-
-fn dashboard_queries(ns: &Namespace) -> Vec<String> {
-    let json =
-        operator::kubectl(r"get configmaps -l grafana_dashboard=1 -o jsonpath={..inferrum\.json}");
-    let dashboard: Value = serde_json::from_str(&json).unwrap();
-    let panels = dashboard["panels"].as_array().unwrap().iter();
-    let targets = panels.filter_map(|panel| panel["targets"].as_array()).flatten();
-    let filled = targets.map(|target| {
-        let query = target["expr"].as_str().unwrap();
-        query
-            .replace("$namespace", ns.name)
-            .replace("$service", "chat")
-            .replace("$__rate_interval", "5m")
-    });
-    filled.collect()
 }
 
 #[test]
@@ -175,15 +159,6 @@ fn a_real_prometheus_has_every_request_and_the_operator_knows_it() {
         ("sum(vllm:generation_tokens_total)", 160.0),
     ] {
         eventually(|| prometheus.value(query), Ok(expected));
-    }
-    let queries = dashboard_queries(&ns);
-    assert!(queries.len() >= 20);
-    for query in queries {
-        let values = prometheus.values(&query).unwrap();
-        assert!(
-            !values.is_empty() && values.iter().all(|value| value.is_finite()),
-            "{query}: {values:?}"
-        );
     }
 
     // A new operator, which would make other pods, changes neither the pods nor the condition.

@@ -11,18 +11,22 @@ use crate::support::{
     tiny,
 };
 
-const REMOTE: &str = r#"inferrum_remote_prefills_total{outcome="success"}"#;
-const FALLBACKS: &str = r#"inferrum_remote_prefills_total{outcome="fallback"}"#;
+pub const REMOTE: &str = r#"inferrum_remote_prefills_total{outcome="success"}"#;
+pub const FALLBACKS: &str = r#"inferrum_remote_prefills_total{outcome="fallback"}"#;
 
-/// Asks with about 600 of the tiny model's tokens, which are bytes. No cache has their first block.
-fn ask_at_length(url: &str) -> Result<(), String> {
+/// About 600 of the tiny model's tokens, which are bytes. No cache has their first block.
+pub fn long_prompt() -> String {
     static ASKED: AtomicUsize = AtomicUsize::new(0);
     let number = ASKED.fetch_add(1, Ordering::Relaxed);
-    stream(&agent(), url, &format!("{number} {}", "and so on ".repeat(60)), 4)
+    format!("{number} {}", "and so on ".repeat(60))
 }
 
-/// For a service with one serving pod, whose metrics are then the service's.
-fn counted(url: &str, series: &str) -> f64 {
+fn ask_at_length(url: &str) -> Result<(), String> {
+    stream(&agent(), url, &long_prompt(), 4)
+}
+
+/// For a pod, or for a service with one serving pod.
+pub fn counted(url: &str, series: &str) -> f64 {
     let metrics = get(&format!("{url}/metrics"));
     let value = metrics.lines().find_map(|line| line.strip_prefix(series));
     value.unwrap().trim().parse().unwrap()

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::prefill::counted;
 use crate::support::operator::{self, Reconfigured};
 use crate::support::{Namespace, SERVING, SETTLED, eventually, get, run, tiny, try_run, within};
 
@@ -64,6 +65,40 @@ fn a_standby_takes_over_from_a_leader_that_hangs_or_is_killed_mid_reconcile() {
     );
     within(60, || ns.kubectl("wait --for=condition=Ready infs --all --timeout=2m"));
     eventually(|| ns.managed_objects().len(), 7 * (names.len() + 1));
+}
+
+#[test]
+fn a_restart_of_the_api_server_causes_no_pass_over_every_service() {
+    let ns = Namespace::exclusive("restart");
+    (0..10).for_each(|index| ns.apply(&format!("chat-{index}"), json!({"replicas": 0})));
+    ns.kubectl("wait --for=condition=Ready infs --all --timeout=2m");
+    let address = operator::kubectl("get pods -o jsonpath={..status.podIP}");
+    let passes =
+        || counted(&format!("http://{address}:8081"), "inferrum_operator_reconciles_total");
+    let once_quiet = || {
+        let is_quiet = || {
+            let before = passes();
+            std::thread::sleep(std::time::Duration::from_secs(12));
+            passes() == before
+        };
+        eventually(is_quiet, true);
+        passes()
+    };
+    let before = once_quiet();
+    let times_led =
+        || operator::kubectl("logs deployment/inferrum-operator").matches(r#""leading""#).count();
+    let led_before = times_led();
+
+    signal("KILL", &run(&["e2e/cluster/innode", "pgrep", "--exact", "kube-apiserver"]));
+    eventually(|| try_run(&["kubectl", "get", "--raw", "/readyz"], "").is_ok(), true);
+    // Only a watch that has come back can report this.
+    ns.kubectl("delete service/chat-0");
+    eventually(|| ns.get("service/chat-0").is_object(), true);
+    let extra = once_quiet() - before;
+    // An outage that costs the Lease ends with a fresh start, which looks at every service.
+    let has_restarted = times_led() > led_before;
+    eprintln!("{extra} passes over 10 services; the Lease was lost: {has_restarted}");
+    assert!(extra < if has_restarted { 40.0 } else { 10.0 }, "{extra}");
 }
 
 #[test]

@@ -6,21 +6,29 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Namespace, Prometheus, SERVING, agent, assert_none_failed, during, eventually, stream, tiny,
+    Namespace, Prometheus, SERVING, agent, assert_none_failed, dashboard, during, eventually, run,
+    stream, tiny,
 };
 
 #[test]
-fn no_request_fails_across_a_rollout_an_eviction_and_a_scale_down() {
+fn no_request_fails_or_goes_uncounted_across_a_rollout_an_eviction_and_a_scale_down() {
     let ns = Namespace::exclusive("rollout");
     // One thread each, so that three pods leave the cluster some of the two cores.
     let threads = json!({"spec": {"containers": [{"name": "runtime", "env": [{"name": "INFERRUM_THREADS", "value": "1"}]}]}});
     ns.apply("chat", json!({"replicas": 2, "podTemplate": threads}));
     ns.await_condition("chat", SERVING);
     let (url, first) = (ns.url("chat"), ns.pod_names("chat"));
+    // At the default interval of 15 s.
+    let prometheus = Prometheus::start(ns.name, "chat");
+    eventually(|| prometheus.value("sum(up)"), Ok(2.0));
     let settle = |pods: usize| {
         ns.await_condition("chat", SERVING);
         eventually(|| ns.kubectl("get pods --output name").lines().count(), pods);
         ns.await_condition("chat", SERVING);
+        // A pod waits only for a scraper that it has met.
+        for pod in ns.pod_names("chat") {
+            eventually(|| prometheus.value(&format!(r#"up{{pod="{pod}"}}"#)), Ok(1.0));
+        }
     };
     let evict = |pod: &str| {
         let eviction =
@@ -58,6 +66,16 @@ fn no_request_fails_across_a_rollout_an_eviction_and_a_scale_down() {
         })
     });
     assert_none_failed(&results);
+
+    let exact_count = |range| {
+        let mut queries = dashboard::queries(ns.name, range).into_iter();
+        queries.find(|(title, _)| title == "Requests in this time range").unwrap().1
+    };
+    let total = format!("sum({})", exact_count("1h"));
+    eventually(|| prometheus.value(&total), Ok(results.len() as f64));
+    let documented = run(&["cat", "docs/monitoring.md"]).split_whitespace().collect::<String>();
+    let of_dashboard = exact_count("1h").replace(ns.name, "default").replace(' ', "");
+    assert!(documented.contains(&of_dashboard), "docs/monitoring.md lacks {of_dashboard}");
 }
 
 #[test]
@@ -140,7 +158,7 @@ fn with_every_gpu_taken_pods_are_replaced_one_at_a_time() {
     let fewest_ready = during(rollout, |going| {
         let ready = || {
             thread::sleep(Duration::from_millis(300));
-            crate::support::run(&[
+            run(&[
                 "kubectl",
                 "get",
                 "deployment/chat",

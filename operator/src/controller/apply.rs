@@ -7,6 +7,7 @@ use kube::core::Status;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
+use super::events::{self, EventType};
 use crate::drift::{self, Ownership};
 use crate::names::MANAGER;
 use crate::problem::Problem;
@@ -24,66 +25,115 @@ pub enum Error {
     Timeout(#[from] tokio::time::error::Elapsed),
 }
 
-pub async fn sync(client: &Client, object: &Object) -> Result<DynamicObject, Error> {
-    apply(client, object, read(client, &object.namespace, &object.id).await?).await
-}
-
 /// Returns the object as it now is. Writes only if `live` differs, and never to someone else's.
 pub async fn apply(
     client: &Client,
     object: &Object,
     live: Option<DynamicObject>,
 ) -> Result<DynamicObject, Error> {
-    let (id, mut wanted) = (&object.id, drift::stamped(&object.manifest));
-    // Creation is not forced, so an object that appears in the meantime makes it conflict.
-    let (mut params, mut is_repair) = (PatchParams::apply(MANAGER), false);
-    if let Some(live) = live {
-        match drift::ownership(&live.metadata, &object.controller) {
-            Ownership::Ours => {}
-            Ownership::Departing => Err(Problem::AwaitingDeletion { object: id.to_string() })?,
-            Ownership::Foreign
-                if id.kind.is_exclusive() && drift::is_stray(&live.metadata, &wanted) => {}
-            Ownership::Foreign => Err(Problem::NameConflict { object: id.to_string() })?,
-        }
-        is_repair = drift::was_applied(&live.metadata, &wanted);
-        if is_repair
-            && drift::is_untouched(&live.metadata, &wanted)
-            && !is_widened(id, &live, &wanted)
-        {
-            return Ok(live);
-        }
-        // The uid ties the forced write to the object that was just found to be ours.
-        wanted["metadata"]["uid"] = json!(live.metadata.uid);
-        params = params.force();
+    let id = &object.id;
+    let mut wanted = drift::stamped(&object.manifest);
+    let Some(live) = live else {
+        // Not forced, so an object that appears in the meantime makes it conflict.
+        let params = PatchParams::apply(MANAGER);
+        let created = write(client, &object.namespace, id, &params, &Patch::Apply(wanted)).await;
+        return created.inspect(|_| tracing::info!(object = %id, "created"));
+    };
+    match drift::ownership(&live.metadata, &object.controller) {
+        Ownership::Ours => {}
+        Ownership::Terminating => Err(Problem::AwaitingDeletion { object: id.to_string() })?,
+        Ownership::Foreign
+            if id.kind.is_exclusive() && drift::is_orphaned(&live.metadata, &wanted) => {}
+        Ownership::Foreign => Err(Problem::NameConflict { object: id.to_string() })?,
     }
+    let is_repair = drift::was_applied(&live.metadata, &wanted);
+    if is_repair && drift::is_untouched(&live.metadata, &wanted) && !is_widened(id, &live, &wanted)
+    {
+        return Ok(live);
+    }
+    // The uid ties the forced write to the object that was just found to be ours.
+    wanted["metadata"]["uid"] = json!(live.metadata.uid);
+    let applied = force(client, object, &wanted, is_repair).await?;
+    tracing::info!(object = %id, is_repair, "applied");
 
-    let api = api(client, &object.namespace, id);
-    let patch = Patch::Apply(&wanted);
-    let mut applied = api.patch(&id.name, &params, &patch).await;
+    let overruled = drift::overruled(&live.metadata, &applied.metadata);
+    if !overruled.is_empty() {
+        let note = format!(
+            "reverted what {} changed in {id}: change the InferenceService instead",
+            overruled.join(" and ")
+        );
+        events::publish(
+            client,
+            &object.namespace,
+            &object.controller,
+            EventType::Warning,
+            "ChangeReverted",
+            &note,
+        )
+        .await;
+    }
+    Ok(applied)
+}
+
+async fn force(
+    client: &Client,
+    object: &Object,
+    wanted: &Value,
+    is_repair: bool,
+) -> Result<DynamicObject, Error> {
+    let Object { namespace, id, .. } = object;
+    let params = PatchParams::apply(MANAGER).force();
+    let manifest = Patch::Apply(wanted.clone());
+    let applied = write(client, namespace, id, &params, &manifest).await;
     // An apply cannot take out what others have added, nor undo a renumbered port, which keeps its
     // name. A merge patch can: it replaces whole lists.
     let unwanted = match &applied {
-        Ok(live) if is_widened(id, live, &wanted) => Some(&live.data["spec"]),
-        Err(kube::Error::Api(refusal)) if is_repair && refusal.is_invalid() => Some(&Value::Null),
-        _ => None,
+        Ok(live) if is_widened(id, live, wanted) => &live.data["spec"],
+        Err(Error::Problem(Problem::Invalid(_))) if is_repair => &Value::Null,
+        _ => return applied,
     };
-    if let Some(unwanted) = unwanted {
-        let mut spec = wanted["spec"].clone();
-        if let (Value::Object(spec), Value::Object(unwanted)) = (&mut spec, unwanted) {
-            unwanted.keys().for_each(|field| _ = spec.entry(field).or_insert(Value::Null));
-        }
-        let replacement =
-            Patch::Merge(json!({"metadata": {"uid": wanted["metadata"]["uid"]}, "spec": spec}));
-        if api.patch(&id.name, &PatchParams::default(), &replacement).await.is_ok() {
-            applied = api.patch(&id.name, &params, &patch).await;
-        }
+    let mut spec = wanted["spec"].clone();
+    if let (Value::Object(spec), Value::Object(unwanted)) = (&mut spec, unwanted) {
+        unwanted.keys().for_each(|field| _ = spec.entry(field).or_insert(Value::Null));
     }
-    let applied = applied.map_err(|error| match &error {
+    let replacement = json!({"metadata": {"uid": wanted["metadata"]["uid"]}, "spec": spec});
+    match patch(client, namespace, id, &Patch::Merge(replacement)).await {
+        Ok(_) => write(client, namespace, id, &params, &manifest).await,
+        Err(_) => applied,
+    }
+}
+
+/// Asks whether the API server would take a new object.
+pub async fn dry_run(client: &Client, object: &Object) -> Result<(), Error> {
+    let params = PatchParams::apply(MANAGER).dry_run();
+    write(client, &object.namespace, &object.id, &params, &Patch::Apply(object.manifest.clone()))
+        .await
+        .map(drop)
+}
+
+/// For the changes that an apply cannot make.
+pub async fn patch(
+    client: &Client,
+    namespace: &str,
+    id: &Id,
+    change: &Patch<Value>,
+) -> Result<DynamicObject, Error> {
+    let params = PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() };
+    write(client, namespace, id, &params, change).await
+}
+
+async fn write(
+    client: &Client,
+    namespace: &str,
+    id: &Id,
+    params: &PatchParams,
+    change: &Patch<Value>,
+) -> Result<DynamicObject, Error> {
+    let written = api(client, namespace, id).patch(&id.name, params, change).await;
+    written.map_err(|error| match &error {
         kube::Error::Api(refusal) => problem(id, refusal).map_or(error.into(), Error::Problem),
         _ => error.into(),
-    })?;
-    tracing::info!(object = %id, is_repair, "applied");
-    Ok(applied)
+    })
 }
 
 fn is_widened(id: &Id, live: &DynamicObject, wanted: &Value) -> bool {
@@ -95,8 +145,15 @@ fn is_widened(id: &Id, live: &DynamicObject, wanted: &Value) -> bool {
 fn problem(id: &Id, refusal: &Status) -> Option<Problem> {
     let message = refusal.message.clone();
     // A field that the schema lacks, or has with another type, is a 500 on some versions.
-    let misfits = ["failed to create typed patch object", "failed to convert new object"];
-    if misfits.iter().any(|start| message.starts_with(start)) {
+    let schema_errors = ["failed to create typed patch object", "failed to convert new object"];
+    let is_schema_error = schema_errors.iter().any(|start| message.starts_with(start));
+    // Kubernetes 1.30 has an earlier form of claims.
+    let lacks_claims = ["resourceClaimName", "resourceClaimTemplateName"]
+        .iter()
+        .any(|field| message.contains(&format!("].{field}: field not declared")));
+    if is_schema_error && lacks_claims {
+        Some(Problem::NoResourceClaims)
+    } else if is_schema_error {
         let (_, fields) = message.split_once("): ").unwrap_or(("", &message));
         let fields = fields.replace("errors:\n", "").replace(".spec.template.", "podTemplate.");
         let fields = fields.lines().map(str::trim).collect::<Vec<_>>().join("; ");

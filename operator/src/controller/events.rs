@@ -1,4 +1,4 @@
-//! Events: written on a service when a condition's reason changes, and read from a stuck pod.
+//! Events: written on a service when its status changes, and read from a stuck pod.
 
 use inferrum_crds::InferenceServiceStatus;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
@@ -7,12 +7,19 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
 
-use crate::names::{MANAGER, Owner};
+use crate::names::{MANAGER, Owner, RUNTIME_CONTAINER};
 use crate::pod::Pod;
+use crate::reason::Reason;
 use crate::status::{METRICS_EXPORTED, READY, find};
 
 /// Steps of an ordinary start.
-const UNREMARKABLE: [&str; 3] = ["Progressing", "NoReadyPods", "Unverified"];
+const UNREMARKABLE: [Reason; 3] = [Reason::Progressing, Reason::NoReadyPods, Reason::Unverified];
+
+#[derive(Clone, Copy, Debug)]
+pub enum EventType {
+    Normal,
+    Warning,
+}
 
 pub async fn report(
     client: &Client,
@@ -20,14 +27,20 @@ pub async fn report(
     before: &InferenceServiceStatus,
     after: &InferenceServiceStatus,
 ) {
+    let about = owner.reference();
     for now in [READY, METRICS_EXPORTED].into_iter().filter_map(|type_| find(after, type_)) {
         let is_new = find(before, &now.type_).is_none_or(|before| before.reason != now.reason);
-        if is_new && !UNREMARKABLE.contains(&now.reason.as_str()) {
-            let type_ =
-                if now.status == "True" || now.reason == "Loading" { "Normal" } else { "Warning" };
-            publish(client, owner.namespace, &owner.reference(), type_, &now.reason, &now.message)
-                .await;
+        if is_new && !UNREMARKABLE.iter().any(|reason| reason.is_reason_of(now)) {
+            let is_good = now.status == "True" || Reason::Loading.is_reason_of(now);
+            let type_ = if is_good { EventType::Normal } else { EventType::Warning };
+            publish(client, owner.namespace, &about, type_, &now.reason, &now.message).await;
         }
+    }
+    if let Some(revision) = &after.model_revision
+        && after.model_revision != before.model_revision
+    {
+        let note = format!("the model is served at the revision {revision}");
+        publish(client, owner.namespace, &about, EventType::Normal, "ModelRevision", &note).await;
     }
 }
 
@@ -37,7 +50,7 @@ pub async fn publish(
     client: &Client,
     namespace: &str,
     about: &OwnerReference,
-    type_: &str,
+    type_: EventType,
     reason: &str,
     message: &str,
 ) {
@@ -56,7 +69,7 @@ pub async fn publish(
             uid: Some(about.uid.clone()),
             ..ObjectReference::default()
         },
-        type_: Some(type_.to_owned()),
+        type_: Some(format!("{type_:?}")),
         reason: Some(reason.to_owned()),
         message: Some(message.to_owned()),
         source: Some(EventSource { component: Some(MANAGER.to_owned()), host: None }),
@@ -82,8 +95,15 @@ pub async fn pod_warning(
     let params = ListParams::default()
         .fields(&format!("involvedObject.uid={uid},type=Warning,reason!=FailedScheduling"));
     let events = Api::<Event>::namespaced(client.clone(), namespace).list(&params).await?;
+    // The runtime's probes fail while it loads, and may do so before the pod's status shows it running.
+    let runtime = format!("spec.containers{{{RUNTIME_CONTAINER}}}");
+    let is_failed_probe = |event: &Event| {
+        event.reason.as_deref() == Some("Unhealthy")
+            && event.involved_object.field_path.as_ref() == Some(&runtime)
+    };
     Ok(events
         .into_iter()
+        .filter(|event| !is_failed_probe(event))
         .max_by_key(|event| event.last_timestamp.clone())
         .and_then(|event| event.message))
 }

@@ -1,90 +1,49 @@
 //! The shell around the pure core: watches, applies and writes status.
 
+mod access;
 mod apply;
+mod context;
+mod default_template;
 mod events;
 mod inventory;
 mod monitor;
-mod own_monitor;
+mod own_monitoring;
 mod pass;
+mod pin;
+mod placement;
+mod queue;
+mod reconcile;
 mod retry;
 mod scope;
 mod scrapers;
 mod serve;
-mod watched;
+mod watch;
 
+use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::join_all;
-use k8s_openapi::jiff::SignedDuration;
+use futures::{StreamExt, stream};
 use kube::Client;
 use kube::api::ListParams;
-use tokio::sync::watch;
+use kube::runtime::Controller;
+use kube::runtime::controller::{Action, Config};
 
-use self::retry::Retries;
-use self::scope::{Scope, service_of};
-use self::scrapers::Scrapers;
-pub use self::watched::Watched;
-use crate::cli::Upgrade;
-use crate::pod::{Pod, State};
-use crate::render::{self, scrape_interval};
-use crate::telemetry::Telemetry;
-use crate::verify::{Subjects, Verifier};
+pub use self::context::{Context, Options};
+pub use self::default_template::check_default_template;
+use self::queue::Requests;
+use self::scope::Scope;
+use crate::watched::Watched;
 
-pub struct Options {
-    pub render: render::Settings,
-    pub upgrade: Upgrade,
-    /// How long `Auto` waits for room for a new pod.
-    pub surge_wait: SignedDuration,
-    pub adopt_labels: bool,
-    /// Empty for all.
-    pub namespaces: Vec<String>,
-    /// The Service in front of the operator's own pods.
-    pub metrics_service: Option<String>,
-}
-
-pub struct Context {
-    client: Client,
-    options: Options,
-    verifier: Verifier,
-    telemetry: Arc<Telemetry>,
-    scrapers: watch::Sender<Scrapers>,
-    retries: Retries,
-}
-
-impl Options {
-    fn scopes(&self) -> Vec<Option<String>> {
-        if self.namespaces.is_empty() {
-            vec![None]
-        } else {
-            self.namespaces.iter().cloned().map(Some).collect()
-        }
-    }
-}
-
-impl Context {
-    pub fn new(
-        client: Client,
-        options: Options,
-        verifier: Verifier,
-        telemetry: Arc<Telemetry>,
-    ) -> Self {
-        let scrapers = watch::Sender::new(Ok(Arc::default()));
-        Self { client, options, verifier, telemetry, scrapers, retries: Retries::default() }
-    }
-}
+const CONCURRENT_RECONCILES: u16 = 16;
 
 /// Fails unless the CRD is installed, and the operator may list it somewhere. One namespace that
 /// has been deleted must not stop it for the others.
 pub async fn check_access(client: &Client, options: &Options) -> kube::Result<()> {
     let mut result = Ok(());
     for namespace in options.scopes() {
-        let (scope, _) = Scope::new(namespace);
-        result = scope
-            .api::<Watched>(client)
-            .list_metadata(&ListParams::default().limit(1))
-            .await
-            .map(drop);
+        let services = scope::api::<Watched>(client, namespace.as_deref());
+        result = services.list_metadata(&ListParams::default().limit(1)).await.map(drop);
         if result.is_ok() {
             break;
         }
@@ -95,18 +54,22 @@ pub async fn check_access(client: &Client, options: &Options) -> kube::Result<()
 /// Reconciles every InferenceService until the future is dropped. It may then be run again.
 pub async fn run(context: Arc<Context>) {
     _ = context.scrapers.send_replace(scrapers::first(&context.client).await);
-    let (scopes, feeds): (Vec<_>, Vec<_>) =
-        context.options.scopes().into_iter().map(Scope::new).unzip();
-    let _leading =
-        context.telemetry.lead(scopes.iter().map(|scope| scope.services.clone()).collect());
-    let controllers = scopes
-        .iter()
-        .zip(feeds)
-        .map(|(scope, feeds)| Arc::clone(scope).run(feeds, Arc::clone(&context)));
+    let mut scopes = Vec::new();
+    let mut controllers = Vec::new();
+    for namespace in context.options.scopes() {
+        let (scope, writers, requests) = Scope::new(namespace);
+        scopes.push(Arc::clone(&scope));
+        let context = &context;
+        controllers.push(async move {
+            tokio::join!(scope.watch(&context.client, writers), work(&scope, requests, context))
+        });
+    }
+    let stores = scopes.iter().map(|scope| (scope.services.clone(), scope.pods.clone()));
+    let _leading = context.telemetry.lead(stores.collect());
     let reselect = async {
         let mut scrapers = context.scrapers.subscribe();
         while scrapers.changed().await.is_ok() {
-            scopes.iter().for_each(|scope| scope.nudge_all());
+            scopes.iter().for_each(|scope| scope.queue.add_all());
         }
     };
     tokio::join!(
@@ -114,28 +77,21 @@ pub async fn run(context: Arc<Context>) {
         context.verifier.run(&scopes),
         scrapers::follow(&context.client, &context.scrapers),
         reselect,
-        own_monitor::keep(&context),
+        own_monitoring::keep(&context),
     );
 }
 
-impl Subjects for Vec<Arc<Scope>> {
-    fn ready_pods(&self) -> Vec<(Arc<Pod>, Duration)> {
-        let of_scope = |scope: &Arc<Scope>| {
-            let ready = scope.pods.state_filter(|pod| pod.state == State::Ready);
-            let with_interval = ready.into_iter().filter_map(|pod| {
-                let service = scope.services.get(&service_of(&pod))?;
-                let interval = scrape_interval(service.spec.as_ref().ok()?);
-                pod.belongs_to(service.owner()?).then_some((pod, interval))
-            });
-            with_interval.collect::<Vec<_>>()
-        };
-        self.iter().flat_map(of_scope).collect()
-    }
-
-    fn evidence_changed(&self, pod: &Pod) {
-        let has_pod = |scope: &&Arc<Scope>| {
-            scope.namespace.is_none() || scope.namespace == pod.metadata.namespace
-        };
-        self.iter().filter(has_pod).for_each(|scope| scope.nudge(service_of(pod)));
-    }
+/// Works off one scope's queue. Our own watches fill that, so kube's controller gets none.
+async fn work(scope: &Arc<Scope>, requests: Requests, context: &Arc<Context>) {
+    let reconcile = |service: Arc<Watched>, context: Arc<Context>| {
+        let scope = Arc::clone(scope);
+        async move { Ok::<_, Infallible>(reconcile::reconcile(&service, &scope, &context).await) }
+    };
+    Controller::for_stream(stream::pending(), scope.services.clone())
+        .with_config(Config::default().concurrency(CONCURRENT_RECONCILES))
+        .reconcile_on(requests)
+        .run(reconcile, |_, _, _| Action::await_change(), Arc::clone(context))
+        // The only error left is a request for a service that has since been deleted.
+        .for_each(async |_| ())
+        .await;
 }

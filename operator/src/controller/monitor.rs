@@ -1,109 +1,105 @@
 //! The objects that get a service's metrics to a Prometheus.
 
-use inferrum_crds::InferenceServiceSpec;
-use kube::ResourceExt;
-use serde_json::json;
+use std::time::{Duration, Instant};
 
-use super::apply::{Error, apply, read, sync};
+use inferrum_crds::{InferenceServiceSpec, Scheme};
+
+use super::apply::Error;
 use super::pass::Pass;
-use super::scrapers::Scrapers;
-use super::{Context, events};
+use super::placement::Placer;
 use crate::names::Labels;
 use crate::problem::Problem;
-use crate::render::{self, Id, Object};
-use crate::selection::{
-    ADOPTED_ANNOTATION, Candidate, Filter, Scraper, Selection, monitor_filters, rule_filters,
-};
+use crate::render::{self, Id, View};
+use crate::selection::{Scraper, Selection};
+use crate::status::Monitoring;
+
+/// The API server may fail for this long before `MetricsExported` says so.
+const TRANSIENT_FAILURE: Duration = Duration::from_secs(15);
 
 type Placed = Result<Selection, Problem>;
 
-impl Pass<'_> {
-    /// Returns how the monitor and the rule stand. It cannot fail: whatever goes wrong with
-    /// monitoring must not keep `Ready` from being reported.
-    pub async fn monitor(&mut self, spec: &InferenceServiceSpec) -> (Placed, Option<Placed>) {
-        let (context, owner) = (self.context, self.owner);
-        let scrapers = context.scrapers.borrow().clone();
-        let (service, monitor) =
-            (render::metrics_service(owner), render::service_monitor(owner, spec));
-        let rule = render::prometheus_rule(owner, spec);
-        self.wanted
-            .extend([&service, &monitor].into_iter().chain(&rule).map(|object| object.id.clone()));
-
-        let mut labels = Labels::new();
-        let id = monitor.id.clone();
-        let placed = place(context, monitor, &scrapers, |all| (monitor_filters(all), true)).await;
-        let placed = placed.map_err(|error| as_problem(&id, error)).map(|(live, selection)| {
-            labels = live;
-            selection
-        });
-        let listed =
-            sync(self.client, &service).await.map_err(|error| as_problem(&service.id, error));
-        let monitor = listed.and(placed);
-
-        let Some(rule) = rule else { return (monitor, None) };
-        let id = rule.id.clone();
-        let placed =
-            place(context, rule, &scrapers, |all| rule_filters(all, owner.namespace, &labels))
-                .await;
-        (
-            monitor,
-            Some(placed.map(|(_, selection)| selection).map_err(|error| as_problem(&id, error))),
-        )
+/// It cannot fail: whatever goes wrong with monitoring must not keep `Ready` from being reported.
+pub async fn monitor(
+    pass: &mut Pass<'_>,
+    spec: Result<&InferenceServiceSpec, Problem>,
+) -> Monitoring {
+    let context = pass.context;
+    let (monitor, rule) = match &spec {
+        Ok(spec) => place(pass, spec).await,
+        Err(problem) => (Ok(Selection::Unknown(problem.to_string())), None),
+    };
+    let has_failed =
+        [&monitor].into_iter().chain(&rule).any(|it| matches!(it, Err(Problem::NoAnswer { .. })));
+    if has_failed {
+        context.telemetry.failed();
+    }
+    let ready = pass.pods.iter().filter(|pod| pod.is_ready());
+    let scheme = spec.ok().and_then(|spec| spec.monitoring.as_ref()?.scheme);
+    let failing_for = context.retries.failing_for(pass.owner.uid, Instant::now());
+    Monitoring {
+        monitor,
+        rule,
+        pods: ready.map(|pod| (pod.name().to_owned(), context.verifier.evidence(pod))).collect(),
+        uses_tls: scheme == Some(Scheme::Https),
+        is_transient_failure: has_failed && failing_for < TRANSIENT_FAILURE,
     }
 }
 
-/// Applies a monitor or a rule with the labels that a Prometheus selects it by, and returns all its
-/// labels. `filters` gives those that count, and whether labels may be added for them.
-pub async fn place<'a>(
-    context: &Context,
-    object: Object,
-    scrapers: &'a Scrapers,
-    filters: impl FnOnce(&'a [Scraper]) -> (Vec<(&'a str, &'a Filter)>, bool),
-) -> Result<(Labels, Selection), Error> {
-    let live = read(&context.client, &object.namespace, &object.id).await?;
-    let before = live.as_ref().and_then(|live| live.annotations().get(ADOPTED_ANNOTATION));
-    let before: Labels =
-        before.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
-    let adopted = context.options.adopt_labels.then(|| before.clone());
-    let (added, selection) = match scrapers {
-        Ok(all) => {
-            // Labels that others have given it count too.
-            let mut labels = live.as_ref().map(|live| live.labels().clone()).unwrap_or_default();
-            labels.retain(|key, _| !before.contains_key(key));
-            labels.extend(object.labels());
-            let (filters, may_adopt) = filters(all);
-            Candidate {
-                namespace: &object.namespace,
-                labels,
-                adopted: adopted.filter(|_| may_adopt),
-            }
-            .place(&filters)
-        }
-        // Taking labels away might end the scraping.
-        Err(why) => (adopted.unwrap_or_default(), Selection::Unknown(why.clone())),
-    };
-    let record = (!added.is_empty()).then(|| json!(added).to_string());
-    let object = object.labelled(&added).annotated(ADOPTED_ANNOTATION, record);
-    let applied = apply(&context.client, &object, live).await?;
+/// Returns how the monitor and the rule stand.
+async fn place(pass: &mut Pass<'_>, spec: &InferenceServiceSpec) -> (Placed, Option<Placed>) {
+    let (context, owner) = (pass.context, pass.owner);
+    let render_rule = |view| render::prometheus_rule(owner, spec, &context.options.render, view);
+    let service = render::metrics_service(owner);
+    let monitor = render::service_monitor(owner, spec);
+    let (service_id, monitor_id) = (service.id.clone(), monitor.id.clone());
+    let rule_id = render_rule(View::AllTargets).map(|rule| rule.id);
+    pass.wanted.extend([service_id.clone(), monitor_id.clone()].into_iter().chain(rule_id.clone()));
 
-    if let Selection::Selected(scraper) = &selection
-        && !added.is_empty()
-        && added != before
-    {
-        let labels: Vec<_> = added.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let note =
-            format!("added {} to {}, so that {scraper} selects it", labels.join(", "), object.id);
-        events::publish(
-            &context.client,
-            &object.namespace,
-            &object.controller,
-            "Normal",
-            "LabelsAdded",
-            &note,
-        )
-        .await;
+    let placer = Placer::new(context, pass.labels.clone());
+    let (labels, selection) = match placer.place_monitor(monitor).await {
+        Ok((labels, Selection::Selected(_))) if pass.pods.iter().any(|pod| pod.is_ready()) => {
+            let selection = first_able(pass, placer.known(), &labels).await;
+            (labels, selection)
+        }
+        Ok((labels, selection)) => (labels, Ok(selection)),
+        Err(error) => (Labels::new(), Err(error)),
+    };
+    let selection = selection.map_err(|error| as_problem(&monitor_id, error));
+    let listed = pass.sync(service).await.map_err(|error| as_problem(&service_id, error));
+
+    let rule = placer.place_rule(render_rule, &labels).await.transpose().zip(rule_id);
+    (listed.and(selection), rule.map(|(placed, id)| placed.map_err(|error| as_problem(&id, error))))
+}
+
+/// Of the scrapers that select the monitor, the first that can find its pods, or else what keeps
+/// the first from doing so.
+async fn first_able(
+    pass: &Pass<'_>,
+    scrapers: &[Scraper],
+    monitor: &Labels,
+) -> Result<Selection, Error> {
+    let (context, namespace) = (pass.context, pass.owner.namespace);
+    let mut first_obstacle = None;
+    for scraper in scrapers.iter().filter(|it| it.selects_monitor(namespace, monitor)) {
+        let name = &scraper.name;
+        let missing_right = match &scraper.discovery {
+            Some(discovery) => {
+                context.access.missing_right(&context.client, discovery, namespace).await
+            }
+            None => Ok(None),
+        };
+        let obstacle = match missing_right {
+            _ if scraper.is_scaled_to_zero => "it has no replicas".to_owned(),
+            Ok(None) => return Ok(Selection::Selected(name.clone())),
+            Ok(Some(right)) => right,
+            Err(kube::Error::Api(refusal)) if refusal.is_forbidden() => {
+                return Ok(Selection::Unknown(refusal.message));
+            }
+            Err(error) => return Err(error.into()),
+        };
+        first_obstacle.get_or_insert(format!("{name} selects the ServiceMonitor, but {obstacle}"));
     }
-    Ok((applied.metadata.labels.unwrap_or_default(), selection))
+    Ok(Selection::Blocked(first_obstacle.unwrap_or_default()))
 }
 
 fn as_problem(id: &Id, error: Error) -> Problem {

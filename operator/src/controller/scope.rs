@@ -1,62 +1,57 @@
-//! The watches of one namespace, or of the whole cluster, and the controller that they drive.
+//! What the watches know of one namespace, or of the whole cluster.
 
-use std::convert::Infallible;
-use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
-use futures::{Stream, StreamExt, stream};
+use futures::future::join_all;
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::DynamicObject;
 use kube::core::PartialObjectMeta;
-use kube::runtime::controller::Action;
+use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
-use kube::runtime::reflector::{ObjectRef, Store};
-use kube::runtime::watcher::Event;
-use kube::runtime::{Controller, WatchStreamExt, controller, watcher};
+use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::inventory::Inventory;
-use super::watched::Watched;
-use super::{Context, pass};
+use super::queue::{Queue, Requests, ServiceName};
+use super::watch::Watch;
 use crate::drift;
 use crate::names::{MANAGED_BY_LABEL, MANAGER, Owner};
 use crate::pod::Pod;
-use crate::render::{Id, Kind};
+use crate::render::{Id, Kind, scrape_interval};
+use crate::verify::Targets;
+use crate::watched::Watched;
 
-const CONCURRENT_RECONCILES: u16 = 16;
 /// Small, since a page is held whole before most of each object is dropped.
 const PAGE_SIZE: u32 = 100;
-/// Before a failed watch starts again. Also how soon a CRD that arrives is noticed.
-const WATCH_RETRY: Duration = Duration::from_secs(3);
 
 pub struct Scope {
     /// None for all.
-    pub namespace: Option<String>,
+    namespace: Option<String>,
     pub services: Store<Watched>,
     pub pods: Store<Pod>,
     pub inventory: Inventory,
-    /// The controller takes from it at once, and merges what it gets for one service.
-    nudges: UnboundedSender<ObjectRef<Watched>>,
+    pub queue: Queue,
 }
 
-/// The ends of a scope that [`Scope::run`] takes.
-pub struct Feeds(Writer<Watched>, Writer<Pod>, UnboundedReceiver<ObjectRef<Watched>>);
+/// The writing ends of a scope's stores.
+pub struct Writers {
+    services: Writer<Watched>,
+    pods: Writer<Pod>,
+}
 
 impl Scope {
-    pub fn new(namespace: Option<String>) -> (Arc<Self>, Feeds) {
-        let (services, pods) = (Writer::default(), Writer::default());
-        let (nudges, nudged) = unbounded();
-        let inventory = Inventory::default();
+    pub fn new(namespace: Option<String>) -> (Arc<Self>, Writers, Requests) {
+        let writers = Writers { services: Writer::default(), pods: Writer::default() };
+        let (queue, requests) = Queue::new(writers.services.as_reader());
         let scope = Self {
             namespace,
-            services: services.as_reader(),
-            pods: pods.as_reader(),
-            inventory,
-            nudges,
+            services: writers.services.as_reader(),
+            pods: writers.pods.as_reader(),
+            inventory: Inventory::default(),
+            queue,
         };
-        (Arc::new(scope), Feeds(services, pods, nudged))
+        (Arc::new(scope), writers, requests)
     }
 
     /// In the order of their names. Waits for the first list, or they would all seem gone.
@@ -67,126 +62,98 @@ impl Scope {
         pods
     }
 
-    pub fn nudge(&self, service: ObjectRef<Watched>) {
-        _ = self.nudges.unbounded_send(service);
-    }
-
-    pub fn nudge_all(&self) {
-        self.services.state().iter().for_each(|service| self.nudge(ObjectRef::from_obj(service)));
-    }
-
-    /// Reconciles the scope's services until the future is dropped.
-    pub async fn run(self: Arc<Self>, Feeds(services, pods, nudged): Feeds, context: Arc<Context>) {
-        let client = &context.client;
-        let all = watcher::Config::default().page_size(PAGE_SIZE);
-        let ours = all.clone().labels(&format!("{MANAGED_BY_LABEL}={MANAGER}"));
-        let services = watch("InferenceService".to_owned(), self.api(client), all)
-            .reflect(services)
-            .applied_objects();
-        let pods = watch("Pod".to_owned(), self.api::<Pod>(client), ours.clone()).reflect(pods);
-        let pods = pods.for_each(|event| {
-            match event {
-                Ok(Event::Apply(pod) | Event::Delete(pod)) => self.nudge(service_of(&pod)),
-                Ok(Event::InitDone) => self.nudge_all(),
-                _ => {}
-            }
-            ready(())
-        });
-        let children = Kind::ALL.map(|kind| self.follow(client, kind, ours.clone()));
-
-        let reconcile = |service: Arc<Watched>, context: Arc<Context>| {
-            let scope = Arc::clone(&self);
-            async move { Ok::<_, Infallible>(pass::reconcile(&service, &scope, &context).await) }
+    /// Fills the stores, the inventory and the queue. Never returns.
+    pub async fn watch(&self, client: &Client, mut writers: Writers) {
+        let namespace = self.namespace.as_deref();
+        let services = Watch::<Watched> {
+            kind: "InferenceService",
+            api: api(client, namespace),
+            config: Config::default().page_size(PAGE_SIZE),
+            queue: &self.queue,
+            service_of: |service| Some(ServiceName::beside(service, &service.name_any())),
         };
-        let controller = Controller::for_stream(services, self.services.clone())
-            .with_config(controller::Config::default().concurrency(CONCURRENT_RECONCILES))
-            .reconcile_on(nudged)
-            .run(reconcile, |_, _, _| Action::await_change(), Arc::clone(&context))
-            // The only error left is a nudge for a service that has since been deleted.
-            .for_each(async |_| ());
-        tokio::join!(controller, pods, futures::future::join_all(children));
+        let pods = Watch::<Pod> {
+            kind: "Pod",
+            api: api(client, namespace),
+            config: only_ours(),
+            queue: &self.queue,
+            service_of: |pod| Some(service_of(pod)),
+        };
+        tokio::join!(
+            services.run(|event| writers.services.apply_watcher_event(event)),
+            pods.run(|event| writers.pods.apply_watcher_event(event)),
+            join_all(Kind::ALL.map(|kind| self.watch_owned(client, kind))),
+        );
     }
 
     /// Follows the operator's own objects of one kind. Only metadata is sent, and only names kept.
-    async fn follow(&self, client: &Client, kind: Kind, ours: watcher::Config) {
+    async fn watch_owned(&self, client: &Client, kind: Kind) {
         let resource = kind.resource();
-        let api: Api<PartialObjectMeta<DynamicObject>> = match &self.namespace {
-            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
-            None => Api::all_with(client.clone(), &resource),
+        let watch = Watch::<PartialObjectMeta<DynamicObject>> {
+            kind: &resource.kind,
+            api: match &self.namespace {
+                Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+                None => Api::all_with(client.clone(), &resource),
+            },
+            config: only_ours(),
+            queue: &self.queue,
+            service_of: |object| {
+                Some(ServiceName::beside(object, &drift::controller(&object.metadata)?.name))
+            },
         };
-        let mut events = std::pin::pin!(watch(resource.kind, api, ours));
-        while let Some(Ok(event)) = events.next().await {
-            let object = match &event {
+        let record = |event: &Event<PartialObjectMeta<DynamicObject>>| {
+            let object = match event {
                 Event::InitApply(object) | Event::Apply(object) | Event::Delete(object) => object,
-                Event::Init => {
-                    self.inventory.forget(kind);
-                    continue;
-                }
-                // Objects may have gone unseen, or the kind may be new to the cluster.
-                Event::InitDone => {
-                    self.nudge_all();
-                    continue;
-                }
+                Event::Init => return self.inventory.forget(kind),
+                Event::InitDone => return,
             };
-            let Some(owner) = drift::controller(&object.metadata) else {
-                // It has our label and has just lost its owner, which is rare.
-                if matches!(event, Event::Apply(_)) {
-                    self.nudge_all();
-                }
-                continue;
-            };
+            let Some(owner) = drift::controller(&object.metadata) else { return };
             let id = Id { kind, name: object.name_any() };
             match event {
                 Event::Delete(_) => self.inventory.remove(&owner.uid, &id),
                 _ => self.inventory.insert(&owner.uid, id),
             }
-            if !matches!(event, Event::InitApply(_)) {
-                self.nudge(
-                    ObjectRef::new(&owner.name).within(&object.namespace().unwrap_or_default()),
-                );
-            }
-        }
-    }
-
-    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
-        &self,
-        client: &Client,
-    ) -> Api<K> {
-        match &self.namespace {
-            Some(namespace) => Api::namespaced(client.clone(), namespace),
-            None => Api::all(client.clone()),
-        }
+        };
+        watch.run(record).await;
     }
 }
 
-pub fn service_of(pod: &Pod) -> ObjectRef<Watched> {
-    ObjectRef::new(&pod.service).within(pod.metadata.namespace.as_deref().unwrap_or_default())
+impl Targets for Vec<Arc<Scope>> {
+    fn ready_pods(&self) -> Vec<(Arc<Pod>, Duration)> {
+        let of_scope = |scope: &Arc<Scope>| {
+            let with_interval =
+                scope.pods.state_filter(Pod::is_ready).into_iter().filter_map(|pod| {
+                    let service = scope.services.get(&service_of(&pod).reference())?;
+                    let interval = scrape_interval(service.spec.as_ref().ok()?);
+                    pod.belongs_to(service.owner()?).then_some((pod, interval))
+                });
+            with_interval.collect::<Vec<_>>()
+        };
+        self.iter().flat_map(of_scope).collect()
+    }
+
+    fn evidence_changed(&self, pod: &Pod) {
+        let has_pod = |scope: &&Arc<Scope>| {
+            scope.namespace.is_none() || scope.namespace == pod.metadata.namespace
+        };
+        self.iter().filter(has_pod).for_each(|scope| scope.queue.add(&service_of(pod)));
+    }
 }
 
-/// A watch that yields no error: it logs one, waits, and lists anew. Resuming would not show
-/// that a CRD has been deleted and has come back.
-fn watch<K>(
-    kind: String,
-    api: Api<K>,
-    config: watcher::Config,
-) -> impl Stream<Item = watcher::Result<Event<K>>> + Send
+pub fn api<K>(client: &Client, namespace: Option<&str>) -> Api<K>
 where
-    K: Resource + Clone + std::fmt::Debug + serde::de::DeserializeOwned + Send + 'static,
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
 {
-    let start = move || watcher(api.clone(), config.clone()).boxed();
-    stream::unfold((start(), start, kind, None), async |(mut events, start, kind, mut logged)| {
-        loop {
-            let error = match events.next().await? {
-                Ok(event @ Event::Init) => return Some((Ok(event), (events, start, kind, logged))),
-                Ok(event) => return Some((Ok(event), (events, start, kind, None))),
-                Err(error) => error.to_string(),
-            };
-            if logged.as_ref() != Some(&error) {
-                tracing::warn!(kind, error, "cannot watch; retrying");
-            }
-            logged = Some(error);
-            tokio::time::sleep(WATCH_RETRY).await;
-            events = start();
-        }
-    })
+    match namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    }
+}
+
+fn only_ours() -> Config {
+    Config::default().page_size(PAGE_SIZE).labels(&format!("{MANAGED_BY_LABEL}={MANAGER}"))
+}
+
+fn service_of(pod: &Pod) -> ServiceName {
+    ServiceName::beside(pod, &pod.service)
 }

@@ -1,4 +1,4 @@
-//! Reads the selectors of the cluster's Prometheus and PrometheusAgent objects.
+//! Reads the selectors of the cluster's Prometheus, PrometheusAgent and ThanosRuler objects.
 //!
 //! They are few and rarely change, and their kinds may be missing or forbidden, so they are polled.
 
@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::apply::Error;
 use crate::render::monitoring_resource;
-use crate::selection::{Filter, Scraper};
+use crate::selection::{Discovery, Filter, Scraper};
 
 const PERIOD: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
@@ -27,12 +27,16 @@ pub type Scrapers = Result<Arc<[Scraper]>, String>;
 
 /// Never returns.
 pub async fn follow(client: &Client, scrapers: &watch::Sender<Scrapers>) {
+    let mut last = scrapers.borrow().clone();
     loop {
         sleep(PERIOD).await;
         // After a passing failure, what was known is better than nothing.
-        if let Some(found) = poll(client).await {
-            scrapers.send_if_modified(|known| std::mem::replace(known, found) != *known);
+        let Some(found) = poll(client).await else { continue };
+        // An API server that is starting may refuse, or lack a kind, for a moment.
+        if found.is_ok() || found == last {
+            scrapers.send_if_modified(|known| std::mem::replace(known, found.clone()) != found);
         }
+        last = found;
     }
 }
 
@@ -49,8 +53,14 @@ pub async fn first(client: &Client) -> Scrapers {
 
 async fn poll(client: &Client) -> Option<Scrapers> {
     match timeout(PERIOD, list(client)).await.map_err(Error::from).flatten() {
-        Ok(Some(scrapers)) => Some(Ok(scrapers.into())),
-        Ok(None) => Some(Err("the cluster has no Prometheus CRD".to_owned())),
+        Ok(scrapers) if scrapers.iter().any(|it| it.monitors.is_some()) => {
+            Some(Ok(scrapers.into()))
+        }
+        // VictoriaMetrics' operator and Grafana Alloy read ServiceMonitors too.
+        Ok(_) => {
+            Some(Err("the cluster has no Prometheus object, and other scrapers cannot be seen"
+                .to_owned()))
+        }
         Err(Error::Kube(kube::Error::Api(refusal))) if refusal.is_forbidden() => {
             Some(Err(refusal.message))
         }
@@ -61,39 +71,80 @@ async fn poll(client: &Client) -> Option<Scrapers> {
     }
 }
 
-/// None if the cluster has neither kind.
-async fn list(client: &Client) -> Result<Option<Vec<Scraper>>, Error> {
-    let mut scrapers = None::<Vec<_>>;
-    for (version, kind, plural) in
-        [("v1", "Prometheus", "prometheuses"), ("v1alpha1", "PrometheusAgent", "prometheusagents")]
-    {
-        let api = Api::<DynamicObject>::all_with(
-            client.clone(),
-            &monitoring_resource(version, kind, plural),
-        );
+struct ScraperKind {
+    version: &'static str,
+    kind: &'static str,
+    plural: &'static str,
+    scrapes: bool,
+    evaluates_rules: bool,
+}
+
+const KINDS: [ScraperKind; 3] = [
+    ScraperKind {
+        version: "v1",
+        kind: "Prometheus",
+        plural: "prometheuses",
+        scrapes: true,
+        evaluates_rules: true,
+    },
+    ScraperKind {
+        version: "v1alpha1",
+        kind: "PrometheusAgent",
+        plural: "prometheusagents",
+        scrapes: true,
+        evaluates_rules: false,
+    },
+    ScraperKind {
+        version: "v1",
+        kind: "ThanosRuler",
+        plural: "thanosrulers",
+        scrapes: false,
+        evaluates_rules: true,
+    },
+];
+
+async fn list(client: &Client) -> Result<Vec<Scraper>, Error> {
+    let mut scrapers = Vec::new();
+    for kind in &KINDS {
+        let resource = monitoring_resource(kind.version, kind.kind, kind.plural);
+        let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
         let mut objects = match api.list(&ListParams::default().match_any()).await {
             Err(kube::Error::Api(refusal)) if refusal.code == 404 => continue,
             listed => listed?.items,
         };
         objects.sort_by_key(|object| (object.namespace(), object.name_any()));
-        let scrapers = scrapers.get_or_insert_default();
-        for object in objects {
-            scrapers.push(Scraper {
-                name: format!(
-                    "{kind} {}/{}",
-                    object.namespace().unwrap_or_default(),
-                    object.name_any()
-                ),
-                monitors: filter(client, &object, "serviceMonitor").await?,
-                rules: if kind == "Prometheus" {
-                    Some(filter(client, &object, "rule").await?)
-                } else {
-                    None
-                },
-            });
+        for object in &objects {
+            scrapers.push(scraper(client, kind, object).await?);
         }
     }
     Ok(scrapers)
+}
+
+async fn scraper(
+    client: &Client,
+    kind: &ScraperKind,
+    object: &DynamicObject,
+) -> kube::Result<Scraper> {
+    let namespace = object.namespace().unwrap_or_default();
+    let spec = &object.data["spec"];
+    let mut scraper = Scraper {
+        name: format!("{} {namespace}/{}", kind.kind, object.name_any()),
+        is_sharded: spec["shards"].as_i64().is_some_and(|shards| shards > 1),
+        is_scaled_to_zero: spec["replicas"] == 0,
+        ..Scraper::default()
+    };
+    if kind.scrapes {
+        scraper.monitors = Some(filter(client, object, "serviceMonitor").await?);
+        scraper.discovery = spec["apiserverConfig"].is_null().then(|| Discovery {
+            namespace,
+            account: spec["serviceAccountName"].as_str().unwrap_or("default").to_owned(),
+            uses_endpoint_slices: spec["serviceDiscoveryRole"] == "EndpointSlice",
+        });
+    }
+    if kind.evaluates_rules {
+        scraper.rules = Some(filter(client, object, "rule").await?);
+    }
+    Ok(scraper)
 }
 
 async fn filter(

@@ -1,7 +1,7 @@
 //! One wanted object, as JSON with exactly the fields that the operator means to own.
 
 use k8s_openapi::api::apps::v1::{ControllerRevision, Deployment};
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::{ApiResource, GroupVersionKind};
@@ -11,6 +11,7 @@ use crate::names::{Labels, Owner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    ConfigMap,
     ControllerRevision,
     Deployment,
     PodDisruptionBudget,
@@ -20,7 +21,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
+        Self::ConfigMap,
         Self::ControllerRevision,
         Self::Deployment,
         Self::PodDisruptionBudget,
@@ -37,6 +39,7 @@ impl Kind {
 
     pub fn resource(self) -> ApiResource {
         match self {
+            Self::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
             Self::ControllerRevision => ApiResource::erase::<ControllerRevision>(&()),
             Self::Deployment => ApiResource::erase::<Deployment>(&()),
             Self::PodDisruptionBudget => ApiResource::erase::<PodDisruptionBudget>(&()),

@@ -15,7 +15,7 @@ const HANDLERS: [&str; 5] = ["exec", "grpc", "httpGet", "sleep", "tcpSocket"];
 /// `source` names the overlay in a message.
 pub fn apply(template: &mut Value, source: &str, overlay: &Value) -> Result<(), Problem> {
     let overlay = without_blanks(overlay.clone());
-    if let Some(reason) = objection(&overlay) {
+    if let Some(reason) = violation(&overlay) {
         return Err(Problem::InvalidSpec(format!("{source}: {reason}")));
     }
     if !overlay.is_null() {
@@ -25,11 +25,11 @@ pub fn apply(template: &mut Value, source: &str, overlay: &Value) -> Result<(), 
 }
 
 /// What an overlay may not do: take the port away, or set what the spec's own fields decide.
-fn objection(overlay: &Value) -> Option<String> {
+fn violation(overlay: &Value) -> Option<String> {
     let mut containers = ["containers", "initContainers"]
         .into_iter()
         .flat_map(|list| overlay["spec"][list].as_array().into_iter().flatten());
-    let breach = containers.find_map(|container| {
+    let of_container = containers.find_map(|container| {
         let name = container["name"].as_str().unwrap_or_default();
         let sets = |field: &str| container.get(field).is_some();
         let mut ports = container["ports"].as_array().into_iter().flatten();
@@ -38,7 +38,7 @@ fn objection(overlay: &Value) -> Option<String> {
         } else if name != RUNTIME_CONTAINER {
             return None;
         } else if sets("command") || sets("args") {
-            "may not set command or args: any flag can be given in env, as INFERRUM_<FLAG>".to_owned()
+            "may not set command or args: give flags in spec.engine.args".to_owned()
         } else if sets("ports") && !container["ports"].is_array() {
             "must give ports as a list".to_owned()
         } else if HANDLERS.iter().any(|handler| container["readinessProbe"].get(handler).is_some()) {
@@ -50,7 +50,7 @@ fn objection(overlay: &Value) -> Option<String> {
         };
         Some(format!("container {name} {reason}"))
     });
-    breach.or_else(|| wrong_shape(overlay)).or_else(|| bad_quantity("spec", &overlay["spec"]))
+    of_container.or_else(|| wrong_shape(overlay)).or_else(|| bad_quantity("spec", &overlay["spec"]))
 }
 
 /// A value of another kind would replace all of ours, and not be merged with it.
@@ -132,11 +132,11 @@ pub fn merge(base: &mut Value, overlay: &Value) {
 }
 
 fn join(list: &mut Vec<Value>, item: &Value, rule: &Items) {
-    let twin = list.iter_mut().find(|ours| match rule {
+    let same = list.iter_mut().find(|ours| match rule {
         Items::Merged(key) | Items::Replaced(key) => ours[key] == item[key],
         Items::Added => *ours == item,
     });
-    match (twin, rule) {
+    match (same, rule) {
         (Some(ours), Items::Merged(_)) => merge(ours, item),
         (Some(ours), _) => ours.clone_from(item),
         (None, _) => list.push(item.clone()),

@@ -1,19 +1,20 @@
-//! The pod template that a spec was first given, kept so that a new operator restarts no pod.
+//! The pod template that a spec was first given, stored so that a new operator restarts no pod.
 
 use inferrum_crds::InferenceServiceSpec;
 use serde_json::{Value, json};
 
-use super::{Id, Kind, Object};
+use super::object::{Id, Kind, Object};
 use crate::names::{Owner, Role, TEMPLATE_ANNOTATION, short_hash};
 
 /// Named by the fields of the spec that affect pods. The name can never change for a given spec:
-/// the kept template would not be found, and the pods would be replaced.
+/// the stored template would not be found, and the pods would be replaced.
 pub fn id(owner: Owner, role: Role, spec: &InferenceServiceSpec) -> Id {
     let mut fields = json!({
         "model": spec.model,
         "resources": spec.resources,
         "engine": spec.engine,
         "apiKeySecretRef": spec.api_key_secret_ref,
+        "apiKeysSecretRef": spec.api_keys_secret_ref,
         "drainSeconds": spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds),
         "image": spec.image,
         "podTemplate": spec.pod_template,

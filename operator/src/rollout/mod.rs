@@ -1,5 +1,7 @@
 //! Whether a rollout may stop an old pod before its replacement is ready.
 
+mod auto;
+mod mode;
 #[cfg(test)]
 mod tests;
 
@@ -8,12 +10,12 @@ use std::sync::Arc;
 use inferrum_crds::Strategy;
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentCondition};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
 
+use self::auto::{Room, Situation, Unready};
+use self::mode::recorded_min_ready;
+pub use self::mode::{MIN_READY_ANNOTATION, Mode};
 use crate::pod::{Pod, State, requests, template_of};
 
-/// On the Deployment, so that a decision to replace pods lasts for the rest of that rollout.
-pub const PACE_ANNOTATION: &str = "serving.inferrum.dev/replacing";
 /// Restarts after which a pod is not expected to recover.
 const CRASH_LOOP: i32 = 3;
 /// The scheduler's and the API server's words for what an old pod may be holding.
@@ -27,38 +29,6 @@ const LACK_OF_ROOM: [&str; 7] = [
     "exceeded quota",
 ];
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Pace {
-    /// A pod goes only once its replacement is ready, so a broken spec leaves the old serving.
-    #[default]
-    Surge,
-    /// As the spec asks, or because an old pod that serves nothing holds the room.
-    Replace,
-    /// Still surging, but a new pod has no room. A node autoscaler may yet make some.
-    AwaitingRoom { left: SignedDuration },
-    /// No room came, so the ready pods may fall to `floor`: one fewer than there have been.
-    MakingRoom { template: String, floor: i32, unavailable: i32 },
-    /// No room came, and only the last ready pod could make it.
-    NoRoom,
-}
-
-impl Pace {
-    pub fn rolling_update(&self) -> Value {
-        match self {
-            Self::Replace => json!({"maxSurge": 0, "maxUnavailable": 1}),
-            Self::MakingRoom { unavailable, .. } => {
-                json!({"maxSurge": 1, "maxUnavailable": unavailable})
-            }
-            _ => json!({"maxSurge": "25%", "maxUnavailable": 0}),
-        }
-    }
-
-    pub fn annotation(&self) -> Option<String> {
-        let Self::MakingRoom { template, floor, .. } = self else { return None };
-        Some(format!("{template}/{floor}"))
-    }
-}
-
 pub struct Rollout<'a> {
     pub strategy: Strategy,
     pub replicas: i32,
@@ -69,11 +39,11 @@ pub struct Rollout<'a> {
 }
 
 impl Rollout<'_> {
-    pub fn pace(&self, patience: SignedDuration, now: Timestamp) -> Pace {
+    pub fn mode(&self, surge_wait: SignedDuration, now: Timestamp) -> Mode {
         match self.strategy {
-            Strategy::Surge => Pace::Surge,
-            Strategy::Replace => Pace::Replace,
-            Strategy::Auto => self.auto(patience, now).unwrap_or(Pace::Surge),
+            Strategy::Surge => Mode::Surge,
+            Strategy::Replace => Mode::Replace,
+            Strategy::Auto => self.situation(surge_wait, now).map_or(Mode::Surge, |it| it.mode()),
         }
     }
 
@@ -86,11 +56,11 @@ impl Rollout<'_> {
             let is_seen = status.observed_generation >= deployment.metadata.generation;
             Some(count - i32::from(is_seen))
         });
-        let is_ready = |pod: &Arc<Pod>| pod.state == State::Ready;
-        let is_fragile = self.old().any(is_ready)
+        let is_ready = |pod: &Arc<Pod>| pod.is_ready();
+        let only_old_pods_serve = self.old().any(is_ready)
             && self.current().next().is_some()
             && !self.current().any(is_ready);
-        step.filter(|_| is_fragile && self.replicas > 0)
+        step.filter(|_| only_old_pods_serve && self.replicas > 0)
             .map_or(self.replicas, |step| step.max(self.replicas))
     }
 
@@ -103,55 +73,43 @@ impl Rollout<'_> {
         self.pods.iter().filter(move |pod| pod.template != self.template && is_live(pod))
     }
 
-    fn auto(&self, patience: SignedDuration, now: Timestamp) -> Option<Pace> {
+    /// None once no old pod is left.
+    fn situation(&self, surge_wait: SignedDuration, now: Timestamp) -> Option<Situation<'_>> {
         self.old().next()?;
         let replicas = self.next_replicas();
-        let ready = self.pods.iter().filter(|pod| pod.state == State::Ready).count();
+        let ready = self.pods.iter().filter(|pod| pod.is_ready()).count();
         let ready = replicas.min(ready.try_into().ok()?);
-        let making_room = |floor: i32| Pace::MakingRoom {
-            template: self.template.to_owned(),
-            floor,
-            unavailable: replicas - floor,
+        let left = self.lacks_room_since().map(|since| surge_wait - now.duration_since(since));
+        let room = match left {
+            None => Room::Enough,
+            Some(left) if left.is_positive() => Room::Awaited { left },
+            Some(_) => Room::NoneCame,
         };
-        let decided = self.deployment?.metadata.annotations.as_ref().and_then(|annotations| {
-            annotations
-                .get(PACE_ANNOTATION)?
-                .strip_prefix(self.template)?
-                .strip_prefix('/')?
-                .parse::<i32>()
-                .ok()
-        });
-        // The floor falls only with the count, so that scaling up never costs a ready pod.
-        if let Some(floor) = decided.filter(|_| replicas > 1) {
-            return Some(making_room(floor.max(ready - 1).clamp(1, replicas - 1)));
-        }
 
-        let left = patience - now.duration_since(self.crowded_since()?);
-        let is_beyond_hope = |pod: &Arc<Pod>| match &pod.state {
+        let is_broken = |pod: &&Arc<Pod>| match &pod.state {
             State::Blocked { .. } => true,
             State::Crashed(crash) if crash.restarts >= CRASH_LOOP => true,
-            _ => now.duration_since(pod.changed) >= patience,
+            _ => now.duration_since(pod.changed) >= surge_wait,
         };
-        let holds_room =
+        // A pod without a node holds no room, and matters only if no other serves.
+        let matters =
             |pod: &&Arc<Pod>| ready == 0 || !matches!(pod.state, State::Unschedulable { .. });
-        let unready: Vec<_> =
-            self.old().filter(|pod| pod.state != State::Ready).filter(holds_room).collect();
-        Some(match ready {
-            // It may only be restarting.
-            _ if !unready.iter().copied().all(is_beyond_hope) => {
-                Pace::AwaitingRoom { left: patience }
-            }
-            // Kubernetes stops old pods that are not ready first, but only within `maxUnavailable`.
-            0 => Pace::Replace,
-            _ if !unready.is_empty() && replicas > 1 => Pace::Replace,
-            _ if left.is_positive() => Pace::AwaitingRoom { left },
-            1 => Pace::NoRoom,
-            _ => making_room(ready - 1),
-        })
+        let unready: Vec<_> = self.old().filter(|pod| !pod.is_ready()).filter(matters).collect();
+        let unready_old_pods = if unready.is_empty() {
+            Unready::None
+        } else if unready.iter().all(is_broken) {
+            Unready::Broken
+        } else {
+            Unready::MayRecover
+        };
+
+        let template = self.template;
+        let min_ready = recorded_min_ready(self.deployment?, template);
+        Some(Situation { template, replicas, ready, min_ready, room, unready_old_pods, surge_wait })
     }
 
     /// Since when a new pod has lacked room that an old one's leaving would make.
-    fn crowded_since(&self) -> Option<Timestamp> {
+    fn lacks_room_since(&self) -> Option<Timestamp> {
         let deployment = self.deployment?;
         let live = &deployment.spec.as_ref()?.template;
         // What is seen of an earlier template says nothing of this one.

@@ -1,8 +1,10 @@
+use serde_json::{Value, json};
+
 use super::*;
 use crate::names::TEMPLATE_ANNOTATION;
 use crate::pod::Crash;
 
-const PATIENCE: SignedDuration = SignedDuration::from_secs(300);
+const SURGE_WAIT: SignedDuration = SignedDuration::from_secs(300);
 const FULL: &str = "0/3 nodes are available: 3 Insufficient nvidia.com/gpu.";
 
 /// It last changed at second 0, and has one GPU.
@@ -31,31 +33,31 @@ fn deployment(replicas: i32) -> Value {
     })
 }
 
-fn decide(replicas: i32, deployment: Value, pods: &[Arc<Pod>], second: i64) -> (i32, Pace) {
+fn decide(replicas: i32, deployment: Value, pods: &[Arc<Pod>], second: i64) -> (i32, Mode) {
     let deployment = serde_json::from_value(deployment).unwrap();
     let deployment = Some(&deployment);
     let rollout = Rollout { strategy: Strategy::Auto, replicas, template: "new", deployment, pods };
-    (rollout.next_replicas(), rollout.pace(PATIENCE, Timestamp::from_second(second).unwrap()))
+    (rollout.next_replicas(), rollout.mode(SURGE_WAIT, Timestamp::from_second(second).unwrap()))
 }
 
-fn pace(replicas: i32, pods: &[Arc<Pod>], second: i64) -> Pace {
+fn mode(replicas: i32, pods: &[Arc<Pod>], second: i64) -> Mode {
     decide(replicas, deployment(replicas), pods, second).1
 }
 
-fn unavailable(pace: Pace) -> Value {
-    pace.rolling_update()["maxUnavailable"].clone()
+fn unavailable(mode: Mode) -> Value {
+    mode.rolling_update()["maxUnavailable"].clone()
 }
 
 #[test]
 fn auto_waits_and_then_gives_up_one_pod_but_never_the_last() {
     let two = [ready("old"), ready("old"), pending("new", FULL)];
-    assert_eq!(pace(2, &two, 299), Pace::AwaitingRoom { left: SignedDuration::from_secs(1) });
-    assert_eq!(unavailable(pace(2, &two, 300)), 1);
-    assert_eq!(pace(1, &two[1..], 300), Pace::NoRoom);
-    assert_eq!(pace(2, &two[1..], 300), Pace::NoRoom);
-    assert_eq!(unavailable(pace(5, &two, 300)), 4, "one of the two ready pods stays");
+    assert_eq!(mode(2, &two, 299), Mode::AwaitingRoom { left: SignedDuration::from_secs(1) });
+    assert_eq!(unavailable(mode(2, &two, 300)), 1);
+    assert_eq!(mode(1, &two[1..], 300), Mode::NoRoom);
+    assert_eq!(mode(2, &two[1..], 300), Mode::NoRoom);
+    assert_eq!(unavailable(mode(5, &two, 300)), 4, "one of the two ready pods stays");
     let apart = [ready("old"), pending("new", "1 node(s) didn't match pod anti-affinity rules")];
-    assert_eq!(pace(1, &apart, 300), Pace::NoRoom);
+    assert_eq!(mode(1, &apart, 300), Mode::NoRoom);
 }
 
 #[test]
@@ -69,20 +71,20 @@ fn an_old_pod_that_serves_nothing_goes_first_unless_it_may_be_restarting() {
             ready("new"),
         ]
     };
-    assert_eq!(unavailable(pace(1, &crashed(1)[..2], 999)), 0);
-    assert_eq!(unavailable(pace(2, &crashed(1), 999)), 0);
-    assert_eq!(pace(1, &crashed(1)[..2], 1200), Pace::Replace);
-    assert_eq!(pace(1, &crashed(3)[..2], 901), Pace::Replace);
-    assert_eq!(pace(2, &crashed(3), 901), Pace::Replace);
+    assert_eq!(unavailable(mode(1, &crashed(1)[..2], 999)), 0);
+    assert_eq!(unavailable(mode(2, &crashed(1), 999)), 0);
+    assert_eq!(mode(1, &crashed(1)[..2], 1200), Mode::Replace);
+    assert_eq!(mode(1, &crashed(3)[..2], 901), Mode::Replace);
+    assert_eq!(mode(2, &crashed(3), 901), Mode::Replace);
 }
 
 #[test]
 fn no_pod_is_given_up_where_that_would_not_help() {
     let elsewhere = "0/3 nodes are available: 3 node(s) didn't match Pod's node affinity/selector.";
     for third in [pending("new", elsewhere), pending("old", FULL), pod("new", State::Loading)] {
-        assert_eq!(pace(2, &[ready("old"), ready("old"), third], 999), Pace::Surge);
+        assert_eq!(mode(2, &[ready("old"), ready("old"), third], 999), Mode::Surge);
     }
-    assert_eq!(pace(3, &[ready("new"), ready("new"), pending("new", FULL)], 999), Pace::Surge);
+    assert_eq!(mode(3, &[ready("new"), ready("new"), pending("new", FULL)], 999), Mode::Surge);
 }
 
 #[test]
@@ -114,20 +116,20 @@ fn only_what_an_old_pod_frees_enough_of_is_made_room_for() {
 }
 
 #[test]
-fn the_floor_of_ready_pods_outlasts_scaling_and_ends_with_its_rollout() {
-    let decided = pace(3, &[ready("old"), ready("old"), ready("old"), pending("new", FULL)], 300);
+fn the_minimum_of_ready_pods_outlasts_scaling_and_ends_with_its_rollout() {
+    let decided = mode(3, &[ready("old"), ready("old"), ready("old"), pending("new", FULL)], 300);
     let later = |replicas, pods: &[Arc<Pod>]| {
         let mut deployment = deployment(replicas);
-        deployment["metadata"]["annotations"] = json!({PACE_ANNOTATION: decided.annotation()});
+        deployment["metadata"]["annotations"] = json!({MIN_READY_ANNOTATION: decided.annotation()});
         decide(replicas, deployment, pods, 999).1
     };
     let midway = [ready("old"), ready("old"), pending("new", FULL)];
     assert_eq!(later(3, &midway), decided);
     assert_eq!([2, 4, 9].map(|replicas| unavailable(later(replicas, &midway))), [1, 2, 7]);
-    assert_eq!(later(1, &midway), Pace::NoRoom);
+    assert_eq!(later(1, &midway), Mode::NoRoom);
     let with_more_nodes = [ready("old"), ready("old"), ready("new"), ready("new"), ready("new")];
     assert_eq!(unavailable(later(5, &with_more_nodes)), 1);
-    assert_eq!(later(3, &[ready("new"), pod("old", State::Stopping)]), Pace::Surge);
+    assert_eq!(later(3, &[ready("new"), pod("old", State::Stopping)]), Mode::Surge);
 }
 
 #[test]

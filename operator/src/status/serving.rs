@@ -4,22 +4,15 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::diagnosis::diagnose;
-use super::{Finding, Observed, Roles, finding};
+use super::finding::{Finding, Phase, finding};
+use super::observed::{Observed, Roles};
 use crate::names::MANAGER;
 use crate::pod::State;
-use crate::rollout::{Pace, condition};
+use crate::reason::Reason;
+use crate::rollout::{Mode, condition};
 
 /// Enough for the Deployment to hear of a change.
 const MIN_DEADLINE_SECONDS: i32 = 15;
-
-/// Exactly one of the three conditions is true.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    /// Fails a `helm --wait` at once, so it is kept for what waiting will not mend.
-    Stalled,
-    Reconciling,
-    Ready,
-}
 
 /// The worse of the two roles' findings. Of two alike, the serving pods' counts.
 pub fn serving(roles: &Roles, now: Timestamp) -> Finding<Phase> {
@@ -31,7 +24,7 @@ pub fn serving(roles: &Roles, now: Timestamp) -> Finding<Phase> {
         return Finding { message: format!("{}; {}", serve.message, pool.message), ..serve };
     }
     // A long download on one side must not hide a failure on the other.
-    let ordinary = ["Loading", "Progressing"];
+    let ordinary = [Reason::Loading, Reason::Progressing];
     std::cmp::min_by_key(serve, pool, |it| {
         (it.state, ordinary.iter().position(|reason| *reason == it.reason))
     })
@@ -52,13 +45,17 @@ fn of_role(observed: &Observed, now: Timestamp) -> Finding<Phase> {
             .then_some((deployment, wanted, counts))
     });
     let Some((deployment, wanted, [total, updated, available])) = current else {
-        return finding(Phase::Reconciling, "Progressing", "waiting for the Deployment to be seen");
+        return finding(
+            Phase::Reconciling,
+            Reason::Progressing,
+            "waiting for the Deployment to be seen",
+        );
     };
     let ready = format!("{available} of {wanted} pods are ready");
     if [total, updated, available] == [wanted; 3] {
         return match wanted {
-            0 => finding(Phase::Ready, "ScaledToZero", "no pods are wanted"),
-            _ => finding(Phase::Ready, "Serving", ready),
+            0 => finding(Phase::Ready, Reason::ScaledToZero, "no pods are wanted"),
+            _ => finding(Phase::Ready, Reason::Serving, ready),
         };
     }
     let progress = match total - updated {
@@ -74,32 +71,33 @@ fn unfinished(
     progress: String,
     now: Timestamp,
 ) -> Finding<Phase> {
-    let pods = || observed.pods.iter().filter(|pod| pod.template == observed.template);
+    let pods = || observed.current_pods();
     let warning = observed.pod_warning.as_deref();
     let trouble = pods().filter_map(|pod| diagnose(pod, warning, now)).min_by_key(|it| it.state);
     let trouble = trouble.or_else(|| {
         // Mostly a quota, which other pods' leaving may mend.
         let refusal = condition(deployment, "ReplicaFailure", "True")?.message.clone();
-        Some(finding(Phase::Reconciling, "PodsRefused", refusal.unwrap_or_default()))
+        Some(finding(Phase::Reconciling, Reason::PodsRefused, refusal.unwrap_or_default()))
     });
-    let lacks_room = |it: &Finding<Phase>| matches!(&*it.reason, "Unschedulable" | "PodsRefused");
+    let lacks_room =
+        |it: &Finding<Phase>| matches!(it.reason, Reason::Unschedulable | Reason::PodsRefused);
     let loading = pods().find(|pod| pod.is_loading(now));
 
-    let mut found = match (trouble, &observed.pace) {
-        (Some(trouble), Pace::NoRoom) if lacks_room(&trouble) => {
+    let mut found = match (trouble, &observed.mode) {
+        (Some(trouble), Mode::NoRoom) if lacks_room(&trouble) => {
             let advice = "there is no room for a new pod beside the last ready one: free some, or \
                           set spec.rollout.strategy to Replace and accept an outage";
-            finding(Phase::Stalled, "NoRoomToSurge", format!("{advice}. {}", trouble.message))
+            finding(Phase::Stalled, Reason::NoRoomToSurge, format!("{advice}. {}", trouble.message))
         }
-        (Some(trouble), Pace::AwaitingRoom { .. }) if lacks_room(&trouble) => {
+        (Some(trouble), Mode::AwaitingRoom { .. }) if lacks_room(&trouble) => {
             let message =
                 format!("waiting for a node autoscaler to make room. {}", trouble.message);
             Finding { message, ..trouble }
         }
-        (trouble, Pace::MakingRoom { .. }) if trouble.as_ref().is_none_or(lacks_room) => {
+        (trouble, Mode::MakingRoom { .. }) if trouble.as_ref().is_none_or(lacks_room) => {
             let message = "no room came for a new pod, so pods are replaced one at a time";
             let cause = trouble.map(|it| format!(". {}", it.message)).unwrap_or_default();
-            finding(Phase::Reconciling, "Replacing", format!("{message}; {progress}{cause}"))
+            finding(Phase::Reconciling, Reason::Replacing, format!("{message}; {progress}{cause}"))
         }
         (Some(mut trouble), _) => {
             if observed.upgrade_pending {
@@ -110,10 +108,10 @@ fn unfinished(
         }
         (None, _) if loading.is_some() => finding(
             Phase::Reconciling,
-            "Loading",
+            Reason::Loading,
             format!("a pod is fetching or loading the model; {progress}"),
         ),
-        (None, _) => finding(Phase::Reconciling, "Progressing", progress),
+        (None, _) => finding(Phase::Reconciling, Reason::Progressing, progress),
     };
     // Each replacement of an evicted pod looks healthy, until it is evicted in turn.
     if let Some(State::Failed { message }) =
@@ -128,7 +126,7 @@ fn unfinished(
     {
         let message =
             format!("no progress within spec.rollout.progressDeadlineSeconds: {}", found.message);
-        return finding(Phase::Stalled, "ProgressDeadlineExceeded", message);
+        return finding(Phase::Stalled, Reason::ProgressDeadlineExceeded, message);
     }
     found
 }
@@ -143,7 +141,7 @@ fn is_overdue(observed: &Observed, deployment: &Deployment, now: Timestamp) -> b
     let applied = writes
         .filter(|it| it.manager.as_deref() == Some(MANAGER))
         .filter_map(|it| Some(it.time.as_ref()?.0));
-    let pods = observed.pods.iter().filter(|pod| pod.template == observed.template);
+    let pods = observed.current_pods();
     condition(deployment, "Progressing", "False").is_some()
         && observed.pods.iter().all(|pod| pod.state != State::Stopping)
         && pods

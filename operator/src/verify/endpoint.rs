@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use reqwest::{Client, StatusCode, redirect};
 
-use super::Endpoint;
+use super::evidence::{Endpoint, Report};
 use super::http::{body, cause};
 use crate::names::METRICS_PATH;
 
@@ -13,6 +13,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Ten times what a pod with 64 ranks answers.
 const MAX_BYTES: usize = 1 << 20;
+const MAX_REVISION_BYTES: usize = 64;
 
 /// What the alerts, the dashboard and autoscalers rest on. Every runtime since the first release
 /// has these, so a family that is added later does not belong here.
@@ -42,25 +43,47 @@ pub fn client() -> reqwest::Result<Client> {
         .build()
 }
 
-pub async fn scrape(client: &Client, pod: SocketAddr) -> Endpoint {
+pub async fn scrape(client: &Client, pod: SocketAddr) -> (Endpoint, Option<Report>) {
+    match fetch(client, pod).await {
+        Ok(text) => (check(&text), Some(report(&text))),
+        Err(failure) => (failure, None),
+    }
+}
+
+async fn fetch(client: &Client, pod: SocketAddr) -> Result<String, Endpoint> {
     let response = match client.get(format!("http://{pod}{METRICS_PATH}")).send().await {
         Ok(response) => response,
         Err(error) if error.is_timeout() && !error.is_connect() => {
-            return Endpoint::Failing(format!("does not answer within {TIMEOUT:?}"));
+            return Err(Endpoint::Failing(format!("does not answer within {TIMEOUT:?}")));
         }
         // The kubelet reaches this port, so a network policy or a mesh is in the way.
-        Err(error) => return Endpoint::Unreachable(cause(&error)),
+        Err(error) => return Err(Endpoint::Unreachable(cause(&error))),
     };
     match response.status() {
         StatusCode::OK => match body(response, MAX_BYTES).await {
-            Ok(text) => check(&String::from_utf8_lossy(&text)),
-            Err(why) => Endpoint::Failing(format!("cannot be read: {why}")),
+            Ok(text) => Ok(String::from_utf8_lossy(&text).into_owned()),
+            Err(why) => Err(Endpoint::Failing(format!("cannot be read: {why}"))),
         },
         // The runtime never guards this route.
         status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
-            Endpoint::Unreachable(format!("something in front of it answers {status}"))
+            Err(Endpoint::Unreachable(format!("something in front of it answers {status}")))
         }
-        status => Endpoint::Failing(format!("answers {status}")),
+        status => Err(Endpoint::Failing(format!("answers {status}"))),
+    }
+}
+
+fn report(text: &str) -> Report {
+    let rest_of = |start: &str| text.lines().find_map(|line| line.strip_prefix(start));
+    let revision =
+        rest_of("inferrum_model_info{revision=\"").and_then(|it| it.strip_suffix("\"} 1"));
+    // It goes into a status, and into the environment of other pods.
+    let is_digest = |text: &&str| {
+        (1..=MAX_REVISION_BYTES).contains(&text.len())
+            && text.bytes().all(|it| it.is_ascii_hexdigit())
+    };
+    Report {
+        model_revision: revision.filter(is_digest).map(str::to_owned),
+        has_scraper: rest_of("inferrum_scrapers ").is_some_and(|count| count != "0"),
     }
 }
 
@@ -83,7 +106,7 @@ mod tests {
 
     async fn scrape_of(answer: impl IntoResponse + Clone + Send + Sync + 'static) -> Endpoint {
         let pod = serve_on_loopback(Router::new().route("/metrics", get(async || answer))).await;
-        scrape(&client().unwrap(), pod).await
+        scrape(&client().unwrap(), pod).await.0
     }
 
     #[tokio::test]
@@ -106,15 +129,28 @@ mod tests {
         assert!(matches!(scrape_of(StatusCode::FORBIDDEN).await, Endpoint::Unreachable(_)));
     }
 
+    #[test]
+    fn a_pod_reports_its_revision_once_it_has_loaded_and_its_scrapers() {
+        let of = |revision: &str, loaded: u8, scrapers: u8| {
+            let info = format!("inferrum_model_info{{revision=\"{revision}\"}} {loaded}");
+            let found = report(&format!("{info}\ninferrum_scrapers {scrapers}\n"));
+            (found.model_revision, found.has_scraper)
+        };
+        assert_eq!(of("0a1b", 1, 2), (Some("0a1b".to_owned()), true));
+        for (revision, loaded) in [("", 1), ("0a1b", 0), ("../main", 1), (&"a".repeat(65), 1)] {
+            assert_eq!(of(revision, loaded, 0), (None, false), "{revision}");
+        }
+    }
+
     #[tokio::test]
     async fn a_pod_that_hangs_is_failing_and_one_that_refuses_is_unreachable() {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (client, pod) = (client().unwrap(), listener.local_addr().unwrap());
         assert_eq!(
-            scrape(&client, pod).await,
+            scrape(&client, pod).await.0,
             Endpoint::Failing("does not answer within 5s".to_owned())
         );
         drop(listener);
-        assert!(matches!(scrape(&client, pod).await, Endpoint::Unreachable(_)));
+        assert!(matches!(scrape(&client, pod).await.0, Endpoint::Unreachable(_)));
     }
 }

@@ -16,6 +16,15 @@ pub struct Evidence {
     pub samples: Option<Samples>,
     /// Prometheus has them only without the label that the ServiceMonitor adds.
     pub is_unlabelled: bool,
+    pub report: Report,
+}
+
+/// What a pod says of itself in its metrics.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Report {
+    pub model_revision: Option<String>,
+    /// Something has scraped it of late, whether or not the operator knows what.
+    pub has_scraper: bool,
 }
 
 /// A pod's `/metrics`, as the operator finds it.
@@ -73,7 +82,10 @@ impl History {
         }
     }
 
-    pub fn scraped(&mut self, found: Endpoint, now: Instant) {
+    pub fn scraped(&mut self, (found, report): (Endpoint, Option<Report>), now: Instant) {
+        if let Some(report) = report {
+            self.evidence.report = report;
+        }
         let failed = found != Endpoint::Good;
         let is_confirmed = !failed || self.scrape_failed;
         if is_confirmed {
@@ -130,7 +142,7 @@ mod tests {
             (&bad, &bad),
             (&good, &good),
         ] {
-            history.scraped(found.clone(), now);
+            history.scraped((found.clone(), None), now);
             assert_eq!(history.evidence.endpoint, *expected);
         }
     }

@@ -1,11 +1,12 @@
 //! Asks a Prometheus how old each pod's request metrics are.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use reqwest::{Certificate, Client, Url};
+use reqwest::header::HeaderMap;
+use reqwest::{Certificate, Client, StatusCode, Url};
 use serde::Deserialize;
 
 use super::http::{body, cause};
@@ -25,6 +26,13 @@ pub struct Target {
     pub inferenceservice: String,
 }
 
+#[derive(Default)]
+pub struct PrometheusSettings {
+    pub token_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub headers: HeaderMap,
+}
+
 pub struct Prometheus {
     client: Client,
     query: Url,
@@ -32,17 +40,14 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    pub fn new(
-        mut url: Url,
-        token_file: Option<PathBuf>,
-        ca_file: Option<&Path>,
-    ) -> anyhow::Result<Self> {
+    pub fn new(mut url: Url, settings: PrometheusSettings) -> anyhow::Result<Self> {
+        let PrometheusSettings { token_file, ca_file, headers } = settings;
         ensure!(
             matches!(url.scheme(), "http" | "https"),
             "--prometheus-url must begin with http:// or https://"
         );
-        let mut client = Client::builder().timeout(TIMEOUT);
-        if let Some(file) = ca_file {
+        let mut client = Client::builder().timeout(TIMEOUT).default_headers(headers);
+        if let Some(file) = &ca_file {
             let pem =
                 std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
             let roots = Certificate::from_pem_bundle(&pem).unwrap_or_default();
@@ -64,8 +69,15 @@ impl Prometheus {
             request = request.bearer_auth(token.trim());
         }
         let response = request.send().await.map_err(|error| cause(&error))?;
-        if !response.status().is_success() {
-            return Err(format!("it answers {}", response.status()));
+        match response.status() {
+            status if status.is_success() => {}
+            status @ StatusCode::UNAUTHORIZED => {
+                return Err(format!(
+                    "it answers {status}; it may need a token, or a tenant's X-Scope-OrgID in the \
+                     chart's prometheus.headers"
+                ));
+            }
+            status => return Err(format!("it answers {status}")),
         }
         let answer: Answer = serde_json::from_slice(&body(response, MAX_BYTES).await?)
             .map_err(|_| "its answer is not that of a Prometheus")?;
@@ -95,11 +107,27 @@ struct Row {
 #[cfg(test)]
 mod tests {
     use axum::Router;
-    use axum::http::{HeaderMap, StatusCode};
     use axum::routing::get;
 
     use super::super::http::serve_on_loopback;
     use super::*;
+
+    #[tokio::test]
+    async fn a_server_with_tenants_gets_its_header_or_a_hint_is_given() {
+        let answer = async |headers: HeaderMap| match headers.get("x-scope-orgid") {
+            Some(tenant) if tenant == "team" => Ok(r#"{"data": {"result": []}}"#),
+            _ => Err(StatusCode::UNAUTHORIZED),
+        };
+        let address = serve_on_loopback(Router::new().route("/api/v1/query", get(answer))).await;
+        let ask = async |headers| {
+            let settings = PrometheusSettings { headers, ..Default::default() };
+            let url = format!("http://{address}").parse().unwrap();
+            Prometheus::new(url, settings).unwrap().sample_ages().await.err()
+        };
+        assert!(ask(HeaderMap::new()).await.unwrap().contains("prometheus.headers"));
+        let tenant = ("x-scope-orgid".parse().unwrap(), "team".parse().unwrap());
+        assert_eq!(ask(HeaderMap::from_iter([tenant])).await, None);
+    }
 
     #[tokio::test]
     async fn the_token_is_read_anew_for_each_query_and_a_path_prefix_is_kept() {
@@ -113,7 +141,9 @@ mod tests {
             serve_on_loopback(Router::new().route("/prefix/api/v1/query", get(answer))).await;
         let token = tempfile::NamedTempFile::new().unwrap();
         let url = format!("http://{address}/prefix/").parse().unwrap();
-        let prometheus = Prometheus::new(url, Some(token.path().into()), None).unwrap();
+        let settings =
+            PrometheusSettings { token_file: Some(token.path().into()), ..Default::default() };
+        let prometheus = Prometheus::new(url, settings).unwrap();
 
         std::fs::write(&token, "old\n").unwrap();
         assert_eq!(prometheus.sample_ages().await.err().unwrap(), "it answers 403 Forbidden");

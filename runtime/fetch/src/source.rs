@@ -28,11 +28,26 @@ impl Source {
             Some(("s3", rest)) => {
                 Prefix::parse(rest).map(Self::S3).ok_or_else(|| invalid("s3://bucket/prefix"))
             }
+            Some(("https", rest)) if let Some(path) = rest.strip_prefix("huggingface.co/") => {
+                let name: Vec<_> = path.split('/').take(2).collect();
+                let spelling = format!("hf://{}", name.join("/"));
+                Err(InvalidSettings.because(format!("{model} is a web page; write {spelling}")))
+            }
             Some((scheme, _)) => Err(InvalidSettings
                 .because(format!("{scheme}:// is not supported, only hf://, s3:// and folders"))),
             None => Self::folder_or_repository(model),
         };
         Ok(source?)
+    }
+
+    /// The same repository of the hub at another branch, tag or commit.
+    pub fn at_revision(self, revision: &str) -> anyhow::Result<Self> {
+        let Self::Hub(Repository { owner, name, .. }) = self else {
+            return Err(InvalidSettings.because("only a model from the hub has revisions").into());
+        };
+        let repository = Repository::parse(&format!("{owner}/{name}@{revision}"));
+        let invalid = || InvalidSettings.because("expected a branch, a tag or a commit");
+        Ok(Self::Hub(repository.ok_or_else(invalid)?))
     }
 
     fn folder_or_repository(model: &str) -> Result<Self> {
@@ -103,6 +118,12 @@ mod tests {
             };
             assert_eq!(Source::parse(model).unwrap(), Source::Hub(repository));
         }
+    }
+
+    #[test]
+    fn the_address_of_a_models_page_gets_the_spelling() {
+        let error = Source::parse("https://huggingface.co/org/name/tree/main").unwrap_err();
+        assert!(error.to_string().ends_with("write hf://org/name"), "{error}");
     }
 
     #[test]

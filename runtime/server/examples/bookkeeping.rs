@@ -19,7 +19,11 @@ fn main() -> Result<()> {
     let streams: usize = std::env::args().nth(1).context("usage: bookkeeping STREAMS")?.parse()?;
     let metrics = Arc::new(Metrics::new("bench", 1, false)?);
     let open = |_| {
-        Arc::new(Record::open(Route::Chat, None, Arc::clone(&metrics))).queued(Instant::now(), &[4])
+        Arc::new(Record::open(Route::Chat, None, Arc::clone(&metrics))).queued(
+            Instant::now(),
+            &[4],
+            1,
+        )
     };
     let mut records: Vec<_> = (0..streams).flat_map(open).collect();
     let spans = (0..streams).map(|row| Span { rows: row..row + 1, cached: 4 }).collect();

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
+use axum::http::HeaderValue;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use inferrum_flags::whole_number;
 use reqwest::Url;
 
 use crate::api::MAX_BODY_BYTES;
@@ -23,6 +25,11 @@ pub struct Cli {
     /// A file that gets one line, `Reason: message`, on a fatal error
     #[arg(long, env = "INFERRUM_TERMINATION_LOG", global = true, value_name = "PATH")]
     pub termination_log: Option<PathBuf>,
+
+    /// The variables that hold no secret, separated by commas. If given, the values of all others
+    /// are kept out of the log and of fatal errors
+    #[arg(long, env = "INFERRUM_PUBLIC_ENV", global = true, value_name = "NAMES")]
+    pub public_env: Option<String>,
 }
 
 impl Cli {
@@ -73,12 +80,16 @@ pub struct ServeArgs {
     /// A folder, org/name[@revision], hf://org/name[@revision] or s3://bucket/prefix
     pub model: String,
 
+    /// The branch, tag or commit of a model from the hub, in place of the one in MODEL
+    #[arg(long, env = "INFERRUM_REVISION")]
+    pub revision: Option<String>,
+
     /// The address to listen on; :: is every address, IPv6 and IPv4
     #[arg(long, env = "INFERRUM_HOST", default_value = "127.0.0.1")]
     pub host: String,
 
     /// The port to listen on; 0 picks a free one
-    #[arg(long, env = "INFERRUM_PORT", default_value_t = 8000)]
+    #[arg(long, env = "INFERRUM_PORT", default_value_t = 8000, value_parser = whole_number(0, u16::MAX))]
     pub port: u16,
 
     /// The name that clients ask for [default: MODEL as typed]
@@ -183,13 +194,26 @@ pub struct ServeArgs {
     #[arg(long, env = "INFERRUM_CLIENT_TIMEOUT", default_value_t = 120, value_parser = count(1, 1 << 24))]
     pub client_timeout: usize,
 
-    /// The key that every route but /health, /livez, /version, /openapi.json and /metrics asks for
+    /// A key for every route but /health, /livez, /version, /openapi.json and /metrics; may be
+    /// repeated
     #[arg(long, env = "INFERRUM_API_KEY", hide_env_values = true, value_parser = key)]
-    pub api_key: Option<String>,
+    pub api_key: Vec<String>,
+
+    /// A folder in which each file holds a key and gives it a name; it is read again every 2 s
+    #[arg(long, env = "INFERRUM_API_KEY_DIR", value_name = "DIR")]
+    pub api_key_dir: Option<PathBuf>,
 
     /// Seconds that requests in flight get to finish after SIGTERM
-    #[arg(long, env = "INFERRUM_DRAIN_TIMEOUT", default_value_t = 300)]
+    #[arg(long, env = "INFERRUM_DRAIN_TIMEOUT", default_value_t = 300, value_parser = whole_number(0, u32::MAX))]
     pub drain_timeout: u32,
+
+    /// Seconds that a server which has drained waits for its scrapers to come once more
+    #[arg(long, env = "INFERRUM_FINAL_SCRAPE_TIMEOUT", default_value_t = 60, value_parser = whole_number(0, u32::MAX))]
+    pub final_scrape_timeout: u32,
+
+    /// The service that this server is part of; a prefill pool refuses servers that name another
+    #[arg(long, env = "INFERRUM_SERVICE_ID", value_name = "NAME", value_parser = HeaderValue::from_str)]
+    pub service_id: Option<HeaderValue>,
 
     /// With prefill, it only computes prompts for servers that have it as their --prefill-url
     #[arg(long, env = "INFERRUM_ROLE", default_value = "both")]
@@ -237,8 +261,8 @@ pub enum LogFormat {
     Json,
 }
 
-fn count(min: u64, max: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(min..=max)
+fn count(min: usize, max: usize) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    whole_number(min, max)
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -306,6 +330,29 @@ mod tests {
                 Cli::try_parse_from(["inferrum", "serve", "m", &format!("{flag}={value}")]).is_ok()
             });
             assert_eq!(accepted, [false, true, true, false], "{field}");
+        }
+    }
+
+    #[test]
+    fn the_crd_refuses_a_flag_in_engine_args_under_all_of_its_names_or_none() {
+        let crd = include_str!("../../../crds/inferenceservices.yaml");
+        let crd: serde_json::Value = serde_yaml::from_str(crd).unwrap();
+        let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+        let args = &spec["properties"]["engine"]["properties"]["args"];
+        let rules = args["items"]["x-kubernetes-validations"].as_array().unwrap().iter();
+        let patterns = rules.map(|rule| rule["rule"].as_str().unwrap().split('\'').nth(1).unwrap());
+        let refused = regex::RegexSet::new(patterns).unwrap();
+
+        let cli = Cli::command();
+        let serve = cli.find_subcommand("serve").unwrap();
+        for flag in serve.get_arguments().filter(|arg| !arg.is_positional()) {
+            let long = flag.get_long().unwrap();
+            let is_refused = refused.is_match(&format!("--{long}"));
+            assert!(is_refused || !long.contains("key"), "--{long} may set a key");
+            let aliases = flag.get_all_aliases().into_iter().flatten().map(|it| format!("--{it}"));
+            for name in aliases.chain(flag.get_short().map(|letter| format!("-{letter}"))) {
+                assert_eq!(refused.is_match(&name), is_refused, "{name}");
+            }
         }
     }
 

@@ -13,6 +13,7 @@ use inferrum_model::Config;
 use crate::cli::{Cli, Command};
 use crate::fatal::{Because, Fatal, Reason};
 use crate::logging::Log;
+use crate::redaction::Redactor;
 use crate::{chat, gpu_check, serve};
 
 /// How long exit handlers may take. Those of a CUDA library would wait for a GPU that hangs.
@@ -20,11 +21,16 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs the command that the process was started with, and exits.
 pub fn main() -> ! {
-    let cli =
-        Cli::try_parse().and_then(Cli::checked).unwrap_or_else(|error| exit_with_usage(&error));
-    let log = Log::start(cli.log_format);
+    let cli = Cli::try_parse().and_then(Cli::checked).unwrap_or_else(|error| {
+        exit_with_usage(&inferrum_flags::without_variable_value(Cli::command(), error))
+    });
+    let redactor = Redactor::from_env(cli.public_env.as_deref());
+    let log = Log::start(cli.log_format, redactor.clone());
+    for warning in inferrum_flags::unknown_variables(&Cli::command()) {
+        tracing::warn!("{warning}");
+    }
     let may_be_profiled = matches!(cli.command, Command::GpuCheck(_));
-    let failure = run(cli.command).err();
+    let failure = run(cli.command).err().map(|fatal| fatal.redacted(&redactor));
     if let (Some(fatal), Some(path)) = (&failure, &cli.termination_log) {
         fatal.write_to(path);
     }
@@ -50,6 +56,8 @@ fn exit_normally(status: i32) -> ! {
 fn exit_with_usage(error: &clap::Error) -> ! {
     let understood = Cli::command().ignore_errors(true).try_get_matches().ok();
     let path = understood.and_then(|mut flags| flags.remove_one::<PathBuf>("termination_log"));
+    // Parsing stops at the first bad variable, which may come before this one.
+    let path = path.or_else(|| std::env::var_os("INFERRUM_TERMINATION_LOG").map(PathBuf::from));
     if let Some(path) = path.filter(|_| error.use_stderr()) {
         let text = error.to_string();
         let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();

@@ -24,6 +24,23 @@ pub enum Ending {
     Failed,
 }
 
+/// What became of a request, for its metrics and its log line. It holds none of the client's text.
+#[derive(Debug, Clone, Copy)]
+pub struct Outcome {
+    pub ending: Ending,
+    pub status: u16,
+    /// A fixed word, unless the request succeeded.
+    pub reason: Option<&'static str>,
+}
+
+impl Outcome {
+    /// 499 is nginx's status for this, and has become the custom.
+    pub const CLIENT_LEFT: Self =
+        Self { ending: Ending::Aborted, status: 499, reason: Some("client_left") };
+    pub const FAILED: Self =
+        Self { ending: Ending::Failed, status: 500, reason: Some("internal_error") };
+}
+
 impl Ending {
     /// The value of `outcome` in metrics, logs and request records.
     pub fn outcome(self) -> &'static str {

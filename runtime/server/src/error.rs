@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::budget::OverBudget;
 use crate::deltas::Failure;
-use crate::ending::Ending;
+use crate::ending::{Ending, Outcome};
 
 /// A message may quote the request, and must not grow with it.
 const MAX_MESSAGE_BYTES: usize = 500;
@@ -22,8 +22,11 @@ pub struct ApiError {
     /// The path of the field at fault.
     pub param: Option<String>,
     pub code: Option<&'static str>,
-    /// How the request is counted.
-    pub ending: Ending,
+    /// The prompt's length, if that is known and at fault.
+    pub prompt_tokens: Option<usize>,
+    ending: Ending,
+    /// For the log, where the status and the code say too little. The message may quote a prompt.
+    reason: Option<&'static str>,
 }
 
 impl ApiError {
@@ -32,7 +35,35 @@ impl ApiError {
         if message.len() > MAX_MESSAGE_BYTES {
             message.replace_range(message.floor_char_boundary(MAX_MESSAGE_BYTES).., "…");
         }
-        Self { status, message, param: None, code: None, ending: Ending::Rejected }
+        Self {
+            status,
+            message,
+            param: None,
+            code: None,
+            prompt_tokens: None,
+            ending: Ending::Rejected,
+            reason: None,
+        }
+    }
+
+    pub fn with_prompt_tokens(self, count: usize) -> Self {
+        Self { prompt_tokens: Some(count), ..self }
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        let of_status = match self.status {
+            StatusCode::NOT_FOUND => "no_such_route",
+            StatusCode::METHOD_NOT_ALLOWED => "wrong_method",
+            StatusCode::REQUEST_TIMEOUT => "client_timeout",
+            StatusCode::PAYLOAD_TOO_LARGE => "body_too_large",
+            _ => "invalid_request",
+        };
+        let reason = Some(self.reason.or(self.code).unwrap_or(of_status));
+        match self.ending {
+            Ending::Aborted => Outcome::CLIENT_LEFT,
+            Ending::Failed => Outcome::FAILED,
+            ending => Outcome { ending, status: self.status.as_u16(), reason },
+        }
     }
 
     /// A 400 about one field. The message reads "`param` `problem`".
@@ -58,8 +89,8 @@ impl ApiError {
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..error }
     }
 
-    pub fn unavailable(message: &str) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    pub fn unavailable(reason: &'static str, message: &str) -> Self {
+        Self { reason: Some(reason), ..Self::new(StatusCode::SERVICE_UNAVAILABLE, message) }
     }
 
     pub fn wrong_method(method: &Method, uri: &Uri) -> Self {
@@ -102,7 +133,7 @@ impl ApiError {
 
 impl From<OverBudget> for ApiError {
     fn from(cause: OverBudget) -> Self {
-        Self::new(StatusCode::TOO_MANY_REQUESTS, cause)
+        Self { reason: Some(cause.reason()), ..Self::new(StatusCode::TOO_MANY_REQUESTS, cause) }
     }
 }
 

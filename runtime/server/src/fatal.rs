@@ -7,6 +7,8 @@ use std::path::Path;
 use inferrum_fetch::ErrorKind as Fetch;
 use inferrum_model::LoadError;
 
+use crate::redaction::Redactor;
+
 /// Kubernetes keeps this much of a termination message.
 const MAX_LINE_BYTES: usize = 4096;
 
@@ -61,6 +63,10 @@ impl Fatal {
             }
         });
         Self { reason: of_fetch.or(of_cause).unwrap_or(stage), error }
+    }
+
+    pub fn redacted(self, redactor: &Redactor) -> Self {
+        Self { reason: self.reason, error: anyhow::Error::msg(redactor.redact(self.to_string())) }
     }
 
     /// Failing to write it changes nothing: the error has been printed.

@@ -10,6 +10,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::cli::LogFormat;
 use crate::fatal::Fatal;
+use crate::redaction::Redactor;
 
 /// Past this many, lines are dropped: a log that nobody reads must not stop the engine or a scrape.
 const MAX_UNWRITTEN_LINES: usize = 16_384;
@@ -23,9 +24,11 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn start(format: LogFormat) -> Self {
+    pub fn start(format: LogFormat, redactor: Redactor) -> Self {
         let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_UNWRITTEN_LINES);
-        let (lines, writer) = builder.thread_name("log").finish(OneLinePerEvent(stderr()));
+        let sanitized =
+            Sanitized { out: stderr(), redactor: redactor.without_numbers_and_booleans() };
+        let (lines, writer) = builder.thread_name("log").finish(sanitized);
         let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "inferrum=info".into());
         // That crate traces the text that it is given, and no level may log a prompt.
         let filter = "tokenizers=off".parse().into_iter().fold(filter, EnvFilter::add_directive);
@@ -61,19 +64,23 @@ impl Log {
     }
 }
 
-/// Escapes the line breaks within an event, so that no text from a peer can forge another. Each
-/// write is one whole event.
-struct OneLinePerEvent<W>(W);
+/// Takes secrets out of an event, and escapes its line breaks, so that no text from a peer can forge
+/// another. Each write is one whole event.
+struct Sanitized<W> {
+    out: W,
+    redactor: Redactor,
+}
 
-impl<W: Write> Write for OneLinePerEvent<W> {
+impl<W: Write> Write for Sanitized<W> {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event.strip_suffix(b"\n").unwrap_or(event));
+        let text = self.redactor.redact(text.into_owned());
         let line = text.replace('\n', "\\n").replace('\r', "\\r") + "\n";
-        self.0.write_all(line.as_bytes())?;
+        self.out.write_all(line.as_bytes())?;
         Ok(event.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.out.flush()
     }
 }

@@ -17,6 +17,7 @@ use tracing::{error, info, warn};
 
 use crate::api::{self, App};
 use crate::cli::{LoadFormat, ServeArgs};
+use crate::drain::drain;
 use crate::fatal::{Because, Fatal, Reason};
 use crate::http;
 use crate::model::{Backend, Model};
@@ -25,7 +26,6 @@ use crate::threads::Threads;
 /// How long the port stays open after the engine has failed: two scrapes at the usual interval,
 /// so that the requests that failed with it are seen.
 const LINGER: Duration = Duration::from_secs(30);
-const DRAIN_POLL: Duration = Duration::from_millis(20);
 
 pub async fn serve(args: ServeArgs) -> Result<(), Fatal> {
     let (threads, runtimes) = Threads::start()?;
@@ -36,12 +36,17 @@ pub async fn serve(args: ServeArgs) -> Result<(), Fatal> {
 
 async fn serve_with(app: Arc<App>, args: ServeArgs) -> Result<(), Fatal> {
     let source = Source::parse(&args.model).because(Reason::ModelNotFound)?;
+    let source = match &args.revision {
+        Some(revision) => source.at_revision(revision).context("--revision")?,
+        None => source,
+    };
     let mut signals = StopSignals::new()?;
 
     // The port opens first, so that probes and scrapes are answered during a long download.
     let listener = http::listen(&args.host, args.port)
         .with_context(|| format!("cannot listen on {}:{}", args.host, args.port))?;
     info!("listening on http://{}", listener.local_addr()?);
+    app.keys.watch_folder(Arc::clone(&app.metrics)).because(Reason::InvalidArguments)?;
     let close = CancellationToken::new();
     let server = http::Server {
         router: api::router(Arc::clone(&app)),
@@ -53,11 +58,9 @@ async fn serve_with(app: Arc<App>, args: ServeArgs) -> Result<(), Fatal> {
 
     let result = tokio::select! {
         result = load_and_run(&app, source, args.clone()) => result,
-        () = drain(&app, &mut signals, args.drain_timeout) => Ok(()),
+        () = stop_on_signal(&app, &mut signals, args.drain_timeout) => Ok(()),
     };
-    if let Some(model) = app.model.get() {
-        model.engine.stop();
-    }
+    app.stop_engine();
     close.cancel();
     _ = http.await;
     app.fault.get().map_or(result, |fault| Err(anyhow!("{fault}").into()))
@@ -80,41 +83,34 @@ async fn load_and_run(app: &App, source: Source, args: ServeArgs) -> Result<(), 
     // A download's own errors carry their reasons, so this is the reason for a failed check.
     let folder = folder.because(Reason::UnsupportedModel)?;
     let metrics = Arc::clone(&app.metrics);
+    let keys = Arc::clone(&app.keys);
     let transfers = app.threads.transfers.clone();
     let revision = inferrum_fetch::revision(&folder).unwrap_or_default();
     let load = move || {
-        while_unchanged(&folder, || Ok(Model::load(&folder, &backend, &args, metrics, transfers)))
+        while_unchanged(&folder, || {
+            Ok(Model::load(&folder, &backend, &args, metrics, keys, transfers))
+        })
     };
     let (model, supervisor) = spawn_blocking(load).await???;
     app.metrics.set_loaded(&revision, Allocated::now());
     app.model.get_or_init(|| Arc::new(model));
     info!("ready to serve {} after {:.1?}", app.name, started.elapsed());
 
-    if let Err(cause) = supervisor.watch().await {
-        let fault = app.fault.get_or_init(|| format!("the engine failed: {cause:#}"));
-        error!("{fault}; exiting in {LINGER:?}");
-        sleep(LINGER).await;
-    }
+    // Only a drain stops the engine without a fault, and the drain decides when to exit.
+    let Err(cause) = supervisor.watch().await else { return std::future::pending().await };
+    let fault = app.fault.get_or_init(|| format!("the engine failed: {cause:#}"));
+    error!("{fault}; exiting in {LINGER:?}");
+    sleep(LINGER).await;
     Ok(())
 }
 
-/// Waits for a signal, then for the requests in flight and those that may be on their way. The port
-/// stays open meanwhile, so that they are still scraped and newcomers get a 503 to retry.
-async fn drain(app: &App, signals: &mut StopSignals, seconds: u32) {
+/// The first signal starts a drain, and the second cuts it short.
+async fn stop_on_signal(app: &App, signals: &mut StopSignals, drain_seconds: u32) {
     signals.next().await;
-    app.connections.start_draining();
-    info!("draining {} requests, for up to {seconds} s", app.requests.len());
-    let quiet = async {
-        while !app.requests.is_empty() || app.connections.expect_a_request() {
-            sleep(DRAIN_POLL).await;
-        }
-    };
     tokio::select! {
-        () = quiet => return,
-        () = sleep(Duration::from_secs(seconds.into())) => {}
-        () = signals.next() => {}
+        () = drain(app, Duration::from_secs(drain_seconds.into())) => {}
+        () = signals.next() => warn!("ending {} unfinished requests", app.requests.len()),
     }
-    warn!("ending {} unfinished requests", app.requests.len());
 }
 
 struct StopSignals {

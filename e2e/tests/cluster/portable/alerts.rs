@@ -1,4 +1,4 @@
-//! The live PrometheusRule, under `promtool test rules`.
+//! The live PrometheusRules, under `promtool test rules`.
 
 use serde_json::{Value, json};
 
@@ -7,22 +7,95 @@ use crate::support::{Namespace, SETTLED, eventually, run};
 /// Prometheus would run this as a template, were it not escaped.
 const TEAM: &str = r#"{{ $value }} "a" {{{"#;
 
-/// Each alert; the pod that it blames, if any; and series by the minute, with the pod `a` unless
-/// they name one. They are sound for 30 minutes, at fault for 30, and then sound again.
-type Story = (&'static str, Option<&'static str>, &'static [(&'static str, &'static str)]);
-const STORIES: [Story; 12] = [
+type Pairs = &'static [(&'static str, &'static str)];
+
+/// Each alert; the labels and the description that it fires with; and series by the minute, with
+/// the pod `a` unless they name one. They are sound for 30 minutes, at fault for 30, and then sound
+/// again.
+type Story = (&'static str, Pairs, &'static str, Pairs);
+
+const NO_POD: &str = "0 serving pods are ready, so clients cannot connect.";
+const READY: &str = r#"inferrum_operator_service_replicas{service="OPERATOR",state="ready","#;
+
+/// Each must be critical five minutes after the last sound sample.
+const OUTAGES: &[Story] = &[
+    ("InferrumNoReadyPod", &[], NO_POD, &[(READY, "1x29 0x29 1x30")]),
+    // Without the operator: a pod that is not ready, one of an older image, and none at all.
+    (
+        "InferrumNoReadyPod",
+        &[],
+        NO_POD,
+        &[("inferrum_ready{", "1x29 0x29 1x30"), ("inferrum_model_info{", "1x90")],
+    ),
+    ("InferrumNoReadyPod", &[], NO_POD, &[("inferrum_model_info{", "1x29 0x29 1x30")]),
+    (
+        "InferrumNoReadyPod",
+        &[],
+        NO_POD,
+        &[
+            ("inferrum_ready{", "1x29 stale _x29 1x30"),
+            (r#"inferrum_ready{pod="b",role="prefill","#, "1x90"),
+        ],
+    ),
+    (
+        "InferrumSheddingLoad",
+        &[],
+        "80% of the requests get a 429 or a 503.",
+        &[
+            (r#"inferrum_responses_total{code="200","#, "0+10x90"),
+            (r#"inferrum_responses_total{code="400","#, "0+10x90"),
+            (r#"inferrum_responses_total{code="429","#, "0+1x29 109+80x29 2430+1x30"),
+        ],
+    ),
+    (
+        "InferrumHighErrorRate",
+        &[],
+        "100% of the requests end in an error.",
+        &[
+            (r#"inferrum_requests_total{outcome="success","#, "0+100x29 2900x29 3000+100x30"),
+            (r#"inferrum_requests_total{outcome="error","#, "0x29 100+100x29 3000x30"),
+        ],
+    ),
+    (
+        "InferrumOperatorDown",
+        &[],
+        "0 replicas of the operator are working.",
+        &[(r#"inferrum_operator_leader{service="OPERATOR","#, "1x29 stale _x29 1x30")],
+    ),
+];
+
+const LESSER_TROUBLES: &[Story] = &[
+    (
+        "InferrumStalled",
+        &[("reason", "ModelNotFound")],
+        "The reason is ModelNotFound. 2 pods are ready.",
+        &[
+            (
+                r#"inferrum_operator_service_condition{condition="Stalled",status="True",reason="ModelNotFound","#,
+                "_x30 1x29 stale",
+            ),
+            (READY, "2x90"),
+        ],
+    ),
     (
         "InferrumPrefillPoolUnused",
-        None,
+        &[],
+        "54.55% of the long prompts fall back.",
         &[
             (r#"inferrum_remote_prefills_total{outcome="success","#, "0+10x90"),
             (r#"inferrum_remote_prefills_total{outcome="fallback","#, "0+9x29 270+12x29 630+9x30"),
         ],
     ),
-    ("InferrumMetricsAbsent", None, &[("inferrum_requests_total{", "0x29 _x30 0x30")]),
     (
         "InferrumMetricsAbsent",
-        Some("b"),
+        &[],
+        "No serving pod gives request metrics.",
+        &[("inferrum_requests_total{", "0x29 _x30 0x30")],
+    ),
+    (
+        "InferrumMetricsAbsent",
+        &[("pod", "b")],
+        "The pod b gives no request metrics, and its up is 0.",
         &[
             ("inferrum_requests_total{", "0x90"),
             ("up{", "1x90"),
@@ -32,19 +105,31 @@ const STORIES: [Story; 12] = [
     ),
     (
         "InferrumHighErrorRate",
-        None,
+        &[],
+        "6.542% of the requests end in an error.",
         &[
             (r#"inferrum_requests_total{outcome="success","#, "0+100x90"),
             (r#"inferrum_requests_total{outcome="rejected","#, "0+900x90"),
             (r#"inferrum_requests_total{outcome="error","#, "0+4x29 120+7x29 330+4x30"),
         ],
     ),
-    ("InferrumQueueGrowing", None, &[("vllm:num_requests_waiting{", "10x29 _x5 0+1.3x23 0x30")]),
-    ("InferrumQueueGrowing", None, &[("vllm:num_requests_waiting{", "30x29 1024x29 30x30")]),
+    (
+        "InferrumQueueGrowing",
+        &[],
+        "29.9 requests wait in the longest queue.",
+        &[("vllm:num_requests_waiting{", "10x29 _x5 0+1.3x23 0x30")],
+    ),
+    (
+        "InferrumQueueGrowing",
+        &[],
+        "1.024k requests wait in the longest queue.",
+        &[("vllm:num_requests_waiting{", "30x29 1024x29 30x30")],
+    ),
     // The pool's series neither stand in for the serving pods' nor add to them.
     (
         "InferrumMetricsAbsent",
-        None,
+        &[],
+        "No serving pod gives request metrics.",
         &[
             (r#"inferrum_requests_total{role="serve","#, "0x29 _x30 0x30"),
             (r#"inferrum_requests_total{pod="b",role="prefill","#, "0x90"),
@@ -52,7 +137,8 @@ const STORIES: [Story; 12] = [
     ),
     (
         "InferrumQueueGrowing",
-        None,
+        &[],
+        "77 requests wait in the longest queue.",
         &[
             (r#"vllm:num_requests_waiting{role="serve","#, "0+0.7x29 21+2x29 0x30"),
             (r#"vllm:num_requests_waiting{pod="b",role="prefill","#, "0+0.7x29 0x60"),
@@ -61,17 +147,20 @@ const STORIES: [Story; 12] = [
     // At first, too few requests for their share to mean anything.
     (
         "InferrumHighErrorRate",
-        None,
+        &[],
+        "100% of the requests end in an error.",
         &[(r#"inferrum_requests_total{outcome="error","#, "0+0.5x29 15+2x29 75+0.5x30")],
     ),
     (
         "InferrumKVCachePressure",
-        Some("a"),
+        &[("pod", "a")],
+        "Requests hold 95% of the cache of a.",
         &[("vllm:kv_cache_usage_perc{", "0.85x29 0.95x29 0.85x30")],
     ),
     (
         "InferrumSlowFirstToken",
-        None,
+        &[],
+        "The 95th percentile is 6.25s.",
         &[
             (r#"vllm:time_to_first_token_seconds_bucket{le="5","#, "0+97x29 2910+90x29 5610+97x30"),
             (r#"vllm:time_to_first_token_seconds_bucket{le="7.5","#, "0+100x90"),
@@ -80,32 +169,92 @@ const STORIES: [Story; 12] = [
     ),
     (
         "InferrumUnevenRanks",
-        Some("a"),
+        &[("pod", "a")],
+        "The busiest rank of a has 35 requests.",
         &[
             (r#"inferrum_rank_requests{rank="0","#, "10x90"),
             (r#"inferrum_rank_requests{rank="1","#, "25x29 35x29 25x30"),
         ],
     ),
+    (
+        "InferrumMetricsNotExported",
+        &[("inferenceservice", "chat"), ("reason", "NotSelected")],
+        "The reason is NotSelected. 2 pods are ready.",
+        &[
+            (
+                r#"inferrum_operator_service_condition{service="OPERATOR",condition="MetricsExported",status="False",reason="NotSelected","#,
+                "1x59 stale",
+            ),
+            (READY, "0x29 2x60"),
+        ],
+    ),
 ];
 
-fn test_of((alert, pod, series): &Story, rules: &[Value], namespace: &str) -> Value {
+fn test_of(story: &Story, rules: &[Value], namespace: &str, common_labels: &Value) -> Value {
+    let (alert, own_labels, description, series) = story;
+    let is_outage = OUTAGES.contains(story);
     let rule = rules.iter().find(|rule| rule["alert"] == *alert).unwrap();
-    let mut labels = json!({"namespace": namespace, "inferenceservice": "chat", "team": TEAM, "severity": rule["labels"]["severity"]});
-    if let Some(pod) = pod {
-        labels["pod"] = json!(pod);
-    }
+    let mut labels = common_labels.clone();
+    labels["namespace"] = json!(namespace);
+    labels["severity"] =
+        if is_outage { json!("critical") } else { rule["labels"]["severity"].clone() };
+    own_labels.iter().for_each(|(name, value)| labels[name] = json!(value));
+
     let inputs = series.iter().flat_map(|(start, values)| {
+        let start = start.replace("OPERATOR", &format!("{namespace}-operator"));
         let pod = if start.contains("pod=") { "" } else { r#"pod="a","# };
         let series_in =
             |namespace| format!(r#"{start}{pod}namespace="{namespace}",inferenceservice="chat"}}"#);
-        // A namesake in another namespace is at fault throughout, and must not count.
+        // A namesake in another namespace must not count, unless the alert is about all services.
         let other = json!({"series": series_in("other"), "values": "0+1000x90"});
-        [json!({"series": series_in(namespace), "values": values}), other]
+        let other = (*alert != "InferrumMetricsNotExported").then_some(other);
+        [json!({"series": series_in(namespace), "values": values})].into_iter().chain(other)
     });
-    let firing = json!([{"exp_labels": labels, "exp_annotations": rule["annotations"]}]);
-    let checks = [("29m", json!([])), ("58m", firing), ("75m", json!([]))]
+    let mut annotations = rule["annotations"].clone();
+    annotations["description"] = json!(description);
+    let any_service = "{{ $labels.namespace }}/{{ $labels.inferenceservice }}";
+    let summary =
+        annotations["summary"].as_str().unwrap().replace(any_service, &format!("{namespace}/chat"));
+    annotations["summary"] = json!(summary);
+
+    let firing = json!([{"exp_labels": labels, "exp_annotations": annotations}]);
+    let fired_by = if is_outage { "34m" } else { "58m" };
+    let checks = [("29m", json!([])), (fired_by, firing), ("75m", json!([]))]
         .map(|(time, alerts)| json!({"eval_time": time, "alertname": alert, "exp_alerts": alerts}));
     json!({"interval": "1m", "input_series": inputs.collect::<Vec<_>>(), "alert_rule_test": checks})
+}
+
+/// For the only PrometheusRule of a namespace, which has `count` alerts.
+fn assert_stories_hold(namespace: &str, count: usize, common_labels: Value) {
+    let spec = || {
+        let rules = run(&[
+            "kubectl",
+            "get",
+            "prometheusrules",
+            "--namespace",
+            namespace,
+            "--output",
+            "json",
+        ]);
+        serde_json::from_str::<Value>(&rules).unwrap()["items"][0]["spec"].take()
+    };
+    eventually(|| spec().is_object(), true);
+    let rules = spec()["groups"][0]["rules"].as_array().unwrap().clone();
+    let is_of_this_rule = |(alert, ..): &&Story| rules.iter().any(|rule| rule["alert"] == *alert);
+    let stories: Vec<_> = OUTAGES.iter().chain(LESSER_TROUBLES).filter(is_of_this_rule).collect();
+    assert_eq!(rules.len(), count);
+    for rule in &rules {
+        assert!(stories.iter().any(|(alert, ..)| rule["alert"] == *alert), "{rule} has no story");
+    }
+
+    let [rule_file, test_file] = ["rules", "tests"]
+        .map(|file| std::env::temp_dir().join(format!("{namespace}-{file}.json")));
+    let tests: Vec<_> =
+        stories.iter().map(|story| test_of(story, &rules, namespace, &common_labels)).collect();
+    std::fs::write(&rule_file, spec().to_string()).unwrap();
+    std::fs::write(&test_file, json!({"rule_files": [rule_file], "tests": tests}).to_string())
+        .unwrap();
+    assert!(run(&["promtool", "test", "rules", test_file.to_str().unwrap()]).ends_with("SUCCESS"));
 }
 
 #[test]
@@ -117,22 +266,16 @@ fn every_alert_fires_and_clears_and_none_is_left_at_zero_replicas() {
         "chat",
         json!({"podTemplate": unschedulable, "monitoring": {"alerts": {"labels": {"team": TEAM}}}}),
     );
-    let spec = || ns.get("prometheusrules")["items"][0]["spec"].clone();
-    eventually(|| spec().is_object(), true);
-    let rules = spec()["groups"][0]["rules"].as_array().unwrap().clone();
-    for rule in &rules {
-        assert!(STORIES.iter().any(|(alert, ..)| rule["alert"] == *alert), "{rule} has no story");
-    }
-
-    let [rule_file, test_file] =
-        ["rules.json", "rules-test.json"].map(|file| std::env::temp_dir().join(file));
-    let tests = STORIES.each_ref().map(|story| test_of(story, &rules, ns.name));
-    std::fs::write(&rule_file, spec().to_string()).unwrap();
-    std::fs::write(&test_file, json!({"rule_files": [rule_file], "tests": tests}).to_string())
-        .unwrap();
-    assert!(run(&["promtool", "test", "rules", test_file.to_str().unwrap()]).ends_with("SUCCESS"));
+    assert_stories_hold(ns.name, 10, json!({"inferenceservice": "chat", "team": TEAM}));
 
     ns.kubectl("scale infs/chat --replicas 0");
     ns.await_condition("chat", SETTLED);
-    assert_eq!(spec(), json!({"groups": [{"name": "inferrum", "rules": []}]}));
+    let spec = ns.get("prometheusrules")["items"][0]["spec"].take();
+    assert_eq!(spec, json!({"groups": [{"name": "inferrum", "rules": []}]}));
+}
+
+#[test]
+fn the_operators_own_alerts_fire_and_clear() {
+    let release = std::env::var("TEST_RELEASE").unwrap();
+    assert_stories_hold(&release, 2, json!({}));
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::tiny;
 use crate::serving::assert_answers;
-use crate::support::{Namespace, PortForward, SERVING, SETTLED};
+use crate::support::{Namespace, PortForward, SERVING, SETTLED, eventually};
 
 /// Each case is a service's name and spec, its condition, and a part of that condition's message.
 pub fn assert_reported(ns: &Namespace, cases: &[(&str, Value, &str, &str)]) {
@@ -127,4 +127,34 @@ fn a_broken_spec_leaves_the_old_pod_serving() {
     ns.apply("chat", sound);
     ns.await_condition("chat", SERVING);
     assert_eq!(ns.pod_names("chat"), pods);
+}
+
+#[test]
+fn an_invalid_pod_template_does_not_freeze_scaling() {
+    let ns = Namespace::portable();
+    ns.apply("chat", tiny(json!({})));
+    ns.await_condition("chat", SERVING);
+    let pod = ns.pod_names("chat").remove(0);
+    let counts = || {
+        let budgets = ns.kubectl("get poddisruptionbudgets --output name").lines().count();
+        (ns.get("infs/chat")["status"]["readyReplicas"].take(), budgets)
+    };
+
+    // The API server finds the first mistake, and the operator the second.
+    let mistakes = [
+        json!({"nodeSelectr": {}}),
+        json!({"nodeSelectr": null, "containers": [{"name": "runtme"}]}),
+    ];
+    for (mistake, replicas) in mistakes.into_iter().zip([2, 1]) {
+        ns.patch("infs/chat", json!({"spec": {"podTemplate": {"spec": mistake}}}));
+        ns.kubectl(&format!("scale infs/chat --replicas {replicas}"));
+        ns.await_condition("chat", "Stalled=True/InvalidSpec");
+        eventually(counts, (json!(replicas), 1));
+        assert!(replicas == 1 || ns.pod_names("chat").contains(&pod));
+    }
+    let pods = ns.pod_names("chat");
+    ns.patch("infs/chat", json!({"spec": {"podTemplate": {"spec": {"containers": null}}}}));
+    ns.await_condition("chat", SERVING);
+    assert_eq!(ns.pod_names("chat"), pods);
+    assert!(!ns.kubectl("get events").contains("ChangeReverted"));
 }

@@ -128,3 +128,60 @@ fn any_valid_name_works() {
     ns.await_condition(&long, "MetricsExported=True/Selected");
     ns.await_event(&long, "Serving", "1 of 1");
 }
+
+#[test]
+fn a_rollout_undo_is_reverted_whole_and_reported() {
+    let ns = Namespace::portable();
+    let selecting =
+        |selector| json!({"replicas": 0, "podTemplate": {"spec": {"nodeSelector": selector}}});
+    ns.apply("chat", selecting(json!({"old": "a"})));
+    ns.await_condition("chat", SETTLED);
+    ns.apply("chat", selecting(json!({"new": "b"})));
+    ns.await_condition("chat", SETTLED);
+    let template = || ns.get("deployment/chat")["spec"]["template"].take();
+    let before = template();
+    assert!(!ns.kubectl("get events").contains("ChangeReverted"));
+
+    ns.kubectl("rollout undo deployment/chat");
+    ns.await_event("chat", "ChangeReverted", "change the InferenceService instead");
+    eventually(template, before);
+}
+
+#[test]
+fn labels_and_service_settings_reach_the_objects_and_change_no_pod() {
+    let ns = Namespace::portable();
+    ns.scraper(
+        "Prometheus",
+        json!({"paused": true, "serviceMonitorSelector": {"matchLabels": {"release": "stack"}}}),
+    );
+    ns.apply("chat", json!({"replicas": 0}));
+    ns.await_condition("chat", SETTLED);
+    let release = |object: &str| ns.get(object)["metadata"]["labels"]["release"].take();
+    eventually(|| release("servicemonitor/chat"), "stack");
+    let template = || ns.get("deployment/chat")["spec"]["template"].take();
+    let before = template();
+
+    ns.kubectl("label infs/chat team=search release=mine");
+    let labelled = || {
+        let kinds = "deployments,services,servicemonitors,prometheusrules,controllerrevisions";
+        ns.kubectl(&format!("get {kinds} --selector team=search --output name")).lines().count()
+    };
+    eventually(labelled, 6);
+    assert_eq!(["deployment/chat", "servicemonitor/chat"].map(release), ["mine", "stack"]);
+    ns.kubectl("label infs/chat team-");
+    eventually(labelled, 0);
+
+    let exposed = || {
+        let service = ns.get("service/chat");
+        [service["spec"]["type"].clone(), service["metadata"]["annotations"]["a/b"].clone()]
+    };
+    ns.apply(
+        "chat",
+        json!({"replicas": 0, "service": {"type": "NodePort", "annotations": {"a/b": "c"}}}),
+    );
+    eventually(exposed, ["NodePort", "c"]);
+    ns.apply("chat", json!({"replicas": 0}));
+    eventually(exposed, [json!("ClusterIP"), Value::Null]);
+    ns.await_condition("chat", SETTLED);
+    assert_eq!(template(), before);
+}

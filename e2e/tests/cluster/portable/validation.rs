@@ -14,7 +14,54 @@ fn mistakes_are_refused_with_the_fields_name() {
     let claims = |claims| json!({"resources": {"claims": claims}});
     let claim = json!({"name": "a", "resourceClaimName": "a"});
     let both = json!({"name": "a", "resourceClaimName": "a", "resourceClaimTemplateName": "a"});
+    let args = |args: &[&str]| json!({"engine": {"args": args}});
+    let on_targets = |rule: Value| json!({"monitoring": {"relabelings": [rule]}});
+    let on_samples = |rule: Value| json!({"monitoring": {"metricRelabelings": [rule]}});
+    let by_name = |action, regex| {
+        on_samples(json!({"action": action, "sourceLabels": ["__name__"], "regex": regex}))
+    };
+    let (relabelings, metric_relabelings) =
+        ("monitoring.relabelings", "monitoring.metricRelabelings[0]");
     for (spec, field, message) in [
+        (uri("org/name"), "model.uri", "is written hf://org/name"),
+        (uri("https://huggingface.co/org/name"), "model.uri", "is written hf://org/name"),
+        (uri("hf://org/name/"), "model.uri", "must not end with a slash"),
+        (json!({"engine": {"device": "cuda"}}), "engine.device", r#""CUDA""#),
+        (json!({"engine": {"kvCacheMemory": "4GiB"}}), "engine.kvCacheMemory", "4Gi, with no B"),
+        (memory(json!("4GiB")), "resources.limits", "4Gi, with no B"),
+        (args(&["--threads=1", "--port", "1"]), "engine.args[1]", "the operator sets"),
+        (args(&["--data_parallel_size=2"]), "engine.args[0]", "the operator sets"),
+        (args(&["-dp", "2"]), "engine.args[0]", "the operator sets"),
+        (args(&["--api_key=a"]), "engine.args[0]", "apiKeysSecretRef"),
+        (args(&["--config", "/a.yaml"]), "engine.args[0]", "list its flags"),
+        (json!({"prefill": args(&["--role=both"])}), "prefill.engine.args[0]", "the operator sets"),
+        (json!({"service": {"type": "ExternalName"}}), "service.type", "ClusterIP"),
+        (json!({"monitoring": {"sampleLimit": 100}}), "monitoring.sampleLimit", "1000"),
+        (
+            on_targets(json!({"action": "drop", "sourceLabels": ["__name__"], "regex": "a"})),
+            relabelings,
+            "unscraped",
+        ),
+        (on_targets(json!({"targetLabel": "__address__"})), relabelings, "needs a targetLabel"),
+        (on_targets(json!({"targetLabel": "a", "regex": "("})), relabelings, "regex"),
+        (
+            on_targets(json!({"action": "labelmap", "regex": "job", "replacement": "pod"})),
+            relabelings,
+            "__meta_",
+        ),
+        (on_samples(json!({"targetLabel": "outcome"})), metric_relabelings, "needs a targetLabel"),
+        (
+            on_samples(json!({"action": "labeldrop", "regex": "p.*"})),
+            metric_relabelings,
+            "must spare",
+        ),
+        (
+            on_samples(json!({"action": "drop", "sourceLabels": ["route"], "regex": "chat"})),
+            metric_relabelings,
+            "__name__ alone",
+        ),
+        (by_name("drop", "inferrum_req.*"), metric_relabelings, "spare the request metrics"),
+        (by_name("keep", "vllm:.*"), metric_relabelings, "spare the request metrics"),
         (json!({"model": {}}), "model.uri", "Required"),
         (uri("org/name"), "model.uri", "must be hf://"),
         (uri("hf://name"), "model.uri", "must be hf://"),
@@ -162,6 +209,14 @@ fn unusual_but_valid_specs_are_accepted() {
         json!({"model": {"uri": "pvc://claim/a..b/with space/", "name": "-$(HOME)"}}),
         json!({"resources": {"limits": {"nvidia.com/gpu": 1, "memory": 1_u64 << 33}}}),
         json!({"resources": {"claims": [claim]}}),
+        json!({"engine": {"args": ["--max-queued-requests", "8", "--portal", "port"]}}),
+        json!({"monitoring": {
+            "relabelings": [{"action": "labelmap", "regex": "__meta_kubernetes_pod_label_(.+)"}],
+            "metricRelabelings": [
+                {"action": "keep", "sourceLabels": ["__name__"], "regex": "vllm:.*|inferrum_.*"},
+                {"action": "labeldrop", "regex": "container|endpoint"},
+            ],
+        }}),
         json!({"engine": {"device": "CUDA", "kvCacheMemory": 1_u64 << 33}}),
         json!({"monitoring": {"interval": "1m30s", "labels": {"example.com/a_b": ""}}}),
     ] {

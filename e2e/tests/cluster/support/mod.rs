@@ -1,4 +1,5 @@
 mod certificate;
+pub mod dashboard;
 mod http;
 mod load;
 mod namespace;

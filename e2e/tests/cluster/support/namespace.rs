@@ -58,6 +58,12 @@ impl Namespace {
         // Paused, so that a cluster's own prometheus-operator starts nothing for it.
         let spec = json!({"paused": true, "serviceMonitorSelector": {}, "ruleSelector": {}});
         ns.scraper("Prometheus", spec);
+        ns.kubectl(
+            "create role discovery --verb get,list,watch --resource pods,services,endpoints",
+        );
+        ns.kubectl(&format!(
+            "create rolebinding discovery --role discovery --serviceaccount {name}:default"
+        ));
         ns
     }
 

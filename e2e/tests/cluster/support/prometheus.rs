@@ -13,8 +13,18 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub fn start(namespace: &str, monitor: &str) -> Self {
+        Self::start_with("WITH_OPERATOR=", namespace, monitor)
+    }
+
+    /// It scrapes the operator too.
+    pub fn start_with_operator(namespace: &str, monitor: &str) -> Self {
+        Self::start_with("WITH_OPERATOR=1", namespace, monitor)
+    }
+
+    fn start_with(variable: &str, namespace: &str, monitor: &str) -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         Self::launch(
+            variable,
             &[namespace, monitor, &address],
             vec![format!("http://{address}/api/v1/query")],
         )
@@ -33,13 +43,14 @@ impl Prometheus {
         let query =
             vec!["--cacert".to_owned(), ca, format!("{}/api/v1/query", Self::url_for_pods())];
         Self::launch(
+            "WITH_OPERATOR=",
             &[namespace, monitor, &format!("{NODE_IP}:9090"), "--web.config.file", &config],
             query,
         )
     }
 
-    fn launch(arguments: &[&str], query: Vec<String>) -> Self {
-        let command = [&["e2e/cluster/prometheus.sh"], arguments].concat();
+    fn launch(variable: &str, arguments: &[&str], query: Vec<String>) -> Self {
+        let command = [&[variable, "e2e/cluster/prometheus.sh"], arguments].concat();
         Self {
             query,
             _process: Background::start(&format!("{}-prometheus", arguments[0]), &command),

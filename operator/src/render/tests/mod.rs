@@ -1,14 +1,20 @@
+mod alerts;
 mod hardware;
+mod operations;
 mod pod_template;
 mod pool;
 
+use inferrum_crds::InferenceServiceSpec;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::drift;
+use crate::names::{Owner, Role};
 use crate::problem::Problem;
+use crate::rollout::Mode;
 
 const OWNER: Owner = Owner { namespace: "team", name: "chat", uid: "uid-1" };
 
@@ -29,6 +35,7 @@ fn settings() -> Settings {
         runtime_cuda_image: "bundled:1-cuda".to_owned(),
         pod_template: Value::Null,
         fs_group: Some(7),
+        runbook_url: "https://wiki.example/inferrum".to_owned(),
     }
 }
 
@@ -51,13 +58,13 @@ fn render_role(
 ) -> Result<Objects, Problem> {
     let template = super::template(OWNER, role, spec, settings)?;
     Ok(Objects {
-        service: service(OWNER, role),
-        deployment: deployment(OWNER, role, spec, &template, spec.replicas, &Pace::Surge),
+        service: service(OWNER, role, spec),
+        deployment: deployment(OWNER, role, spec, &template, spec.replicas, &Mode::Surge),
         revision: revision::object(OWNER, revision::id(OWNER, role, spec), &template),
         budget: disruption_budget(OWNER, role, spec),
         metrics_service: metrics_service(OWNER),
         service_monitor: service_monitor(OWNER, spec),
-        rule: prometheus_rule(OWNER, spec),
+        rule: prometheus_rule(OWNER, spec, settings, View::AllTargets),
     })
 }
 
@@ -238,6 +245,10 @@ fn every_field_reaches_the_container() {
         ])
     );
     assert_eq!(container["image"], "own:2");
+    let key = crate::names::short_hash("hf://org/name@v1");
+    let pin = json!({"name": "chat-model-31e06f7d89", "key": key, "optional": true});
+    let public =
+        "HF_HOME,XDG_CACHE_HOME,INFERRUM_TERMINATION_LOG,INFERRUM_SERVICE_ID,INFERRUM_REVISION";
     assert_eq!(container["envFrom"], json!([{"secretRef": {"name": "hub"}}]));
     assert_eq!(
         container["env"],
@@ -245,7 +256,10 @@ fn every_field_reaches_the_container() {
             {"name": "HF_HOME", "value": "/mnt/model"},
             {"name": "XDG_CACHE_HOME", "value": "/mnt/model"},
             {"name": "INFERRUM_TERMINATION_LOG", "value": "/dev/termination-log"},
+            {"name": "INFERRUM_SERVICE_ID", "value": "team/chat"},
+            {"name": "INFERRUM_REVISION", "valueFrom": {"configMapKeyRef": pin}},
             {"name": "INFERRUM_API_KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "chat"}}},
+            {"name": "INFERRUM_PUBLIC_ENV", "value": public},
         ])
     );
     assert_eq!(
@@ -310,12 +324,14 @@ fn a_revisions_name_never_changes_and_follows_every_field_that_affects_pods() {
     assert_eq!(rendered(json!({})).revision.id.name, "chat-7b72272e98-31e06f7d89");
     assert_eq!(every_field().revision.id.name, "chat-9ad9d3570a-31e06f7d89");
     let mut names = std::collections::HashSet::from([rendered(json!({})).revision.id.name]);
-    let mut fields = vec!["replicas".to_owned(), "monitoring".to_owned()];
+    let mut fields = ["replicas", "monitoring", "service"].map(str::to_owned).to_vec();
     for change in [
         json!({"model": {"uri": "hf://a/b"}}),
         json!({"resources": {"limits": {"cpu": 1}}}),
         json!({"engine": {"maxNumSeqs": 1}}),
         json!({"apiKeySecretRef": {"name": "a", "key": "b"}}),
+        json!({"apiKeysSecretRef": {"name": "a"}}),
+        json!({"engine": {"args": ["--threads=1"]}}),
         json!({"rollout": {"drainSeconds": 1}}),
         json!({"image": "a"}),
         json!({"prefill": {}}),
@@ -362,16 +378,4 @@ fn each_source_has_its_volume() {
 fn only_several_replicas_have_a_budget() {
     let has_budget = |replicas| rendered(json!({"replicas": replicas})).budget.is_some();
     assert_eq!([0, 1, 2].map(has_budget), [false, false, true]);
-}
-
-#[test]
-fn alerts_can_be_off_are_quiet_at_zero_and_span_four_scrapes() {
-    assert!(rendered(json!({"monitoring": {"alerts": {"enabled": false}}})).rule.is_none());
-    let groups = |fields| rendered(fields).rule.unwrap().manifest["spec"]["groups"].take();
-    assert_eq!(groups(json!({"replicas": 0})), json!([{"name": "inferrum", "rules": []}]));
-    for (interval, window) in [("500ms", "[300s]"), ("1m30s", "[360s]"), ("1h", "[14400s]")] {
-        let groups = groups(json!({"monitoring": {"interval": interval}}));
-        let mut rules = groups[0]["rules"].as_array().unwrap().iter();
-        assert!(rules.all(|rule| rule["expr"].as_str().unwrap().contains(window)), "{groups}");
-    }
 }

@@ -18,7 +18,10 @@ fn the_services_template_is_above_its_fields_which_are_above_the_defaults() {
     let mut own = with_runtime(
         json!({"env": [variable("B", "own")], "readinessProbe": {"periodSeconds": 9}}),
     );
-    own["spec"]["containers"].as_array_mut().unwrap().insert(0, json!({"name": "sidecar"}));
+    own["spec"]["containers"]
+        .as_array_mut()
+        .unwrap()
+        .insert(0, json!({"name": "sidecar", "image": "a"}));
     own["spec"]["tolerations"] = json!([{"key": "a"}, {"key": "b"}]);
     own["spec"]["nodeSelector"] = json!({"pool": "b", "zone": null});
     own["spec"]["volumes"] = json!([{"name": "tmp", "hostPath": {"path": "/a"}}]);
@@ -26,14 +29,14 @@ fn the_services_template_is_above_its_fields_which_are_above_the_defaults() {
     let spec = json!({"podTemplate": own, "image": "own:2", "resources": {"requests": {"cpu": 2}}});
     let objects = render_with(&Settings { pod_template: defaults, ..settings() }, spec).unwrap();
     let (pod, runtime) = (&template(&objects)["spec"], container(&objects));
-    assert_eq!(pod["containers"][1], json!({"name": "sidecar"}));
+    assert_eq!(pod["containers"][1], json!({"name": "sidecar", "image": "a"}));
     assert_eq!(pod["tolerations"], json!([{"key": "a"}, {"key": "b"}]));
     assert_eq!(pod["nodeSelector"], json!({"pool": "b", "zone": "a"}));
     assert_eq!(pod["volumes"][1], json!({"name": "tmp", "hostPath": {"path": "/a"}}));
     assert_eq!(runtime["image"], "own:2");
     assert_eq!(runtime["resources"], json!({"requests": {"cpu": "2", "memory": "1Gi"}}));
     assert_eq!(
-        runtime["env"].as_array().unwrap()[1..],
+        runtime["env"].as_array().unwrap()[2..],
         [variable("HTTPS_PROXY", "a"), variable("B", "own")]
     );
     assert_eq!(runtime["readinessProbe"]["periodSeconds"], 9);

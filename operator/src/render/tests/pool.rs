@@ -1,7 +1,10 @@
 use super::*;
 
 fn try_pool(fields: Value) -> Result<Objects, Problem> {
-    render_role(&settings(), Role::Prefill, &pool_spec(&spec_with(fields))?.unwrap())
+    let service = spec_with(fields);
+    let pool = pool_spec(&service).unwrap();
+    check_pool(&service, &pool)?;
+    render_role(&settings(), Role::Prefill, &pool)
 }
 
 fn pool(fields: Value) -> Objects {
@@ -15,7 +18,7 @@ fn identity(objects: &Objects) -> (Id, Value) {
 
 #[test]
 fn the_serving_pods_are_pointed_at_the_pools_service() {
-    assert_eq!(pool_spec(&spec_with(json!({}))), Ok(None));
+    assert_eq!(pool_spec(&spec_with(json!({}))), None);
     assert_eq!(flag(&rendered(json!({})), "--prefill-url"), None);
 
     let spec = json!({"prefill": {"minTokens": 64}});
@@ -61,6 +64,8 @@ fn the_pool_inherits_each_field_whole_unless_it_has_its_own() {
     let pod = |objects: Objects| {
         let mut pod = template(&objects)["spec"].clone();
         pod["containers"][0]["args"].as_array_mut().unwrap().pop();
+        // Each role spreads by its own label.
+        pod["affinity"].take();
         pod
     };
     assert_eq!(pod(pool(with_pool(json!({})))), pod(rendered(with_pool(json!({})))));

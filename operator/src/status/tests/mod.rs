@@ -1,4 +1,8 @@
+mod metrics;
+mod model_revision;
 mod pool;
+
+use std::sync::Arc;
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
@@ -6,6 +10,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::names::TEMPLATE_ANNOTATION;
 use crate::render::Kind;
+use crate::rollout::Mode;
 
 const OWNER: Owner = Owner { namespace: "team", name: "chat", uid: "uid-1" };
 
@@ -54,18 +59,29 @@ fn next_status(
     previous: &InferenceServiceStatus,
     second: i64,
 ) -> InferenceServiceStatus {
-    status_of(&Roles { serve: observed.clone(), prefill: None }, previous, second)
+    status_of(Roles { serve: observed.clone(), prefill: None }, previous, second)
 }
 
 /// With a monitoring fault, which must never show in the other three conditions.
+fn observation(roles: Roles, second: i64) -> Observation {
+    let monitor = Err(Problem::KindUnavailable(Box::new(Kind::ServiceMonitor.resource())));
+    let monitoring = Monitoring {
+        monitor,
+        rule: None,
+        pods: Vec::new(),
+        uses_tls: false,
+        is_transient_failure: false,
+    };
+    let revisions = ModelRevisions::default();
+    Observation { generation: Some(7), now: at(second), roles, revisions, monitoring }
+}
+
 fn status_of(
-    roles: &Roles,
+    roles: Roles,
     previous: &InferenceServiceStatus,
     second: i64,
 ) -> InferenceServiceStatus {
-    let monitor = Err(Problem::KindUnavailable(Box::new(Kind::ServiceMonitor.resource())));
-    let monitoring = Monitoring { monitor, rule: None, pods: Vec::new(), is_hiccup: false };
-    status(OWNER, Some(7), roles, &monitoring, previous, &at(second))
+    observation(roles, second).status(OWNER, previous)
 }
 
 /// A rollout whose one new pod has this status, as the API server gives it.
@@ -235,7 +251,38 @@ fn a_pods_trouble_is_named() {
             "Reconciling/DownloadFailed",
             "pod chat-1: timeout",
         ),
-        (last_words("a log\nReady: yes"), "Reconciling/Crashing", "with status 1: Ready: yes"),
+        (
+            last_words("a log\nReady: yes"),
+            "Reconciling/Crashing",
+            "with status 1: see kubectl logs --previous",
+        ),
+        (
+            crash_loop(json!({"exitCode": 137, "message": "ready to serve"}), 1),
+            "Reconciling/Crashing",
+            "or by hand",
+        ),
+        (
+            crash_loop(
+                json!({"exitCode": 128, "reason": "StartError", "message": "no such file"}),
+                1,
+            ),
+            "Reconciling/Crashing",
+            "could not be started: no such file",
+        ),
+        (
+            last_words(
+                "InvalidArguments: invalid value '4711' for '--port <PORT>': 4711 is not in 0..=9",
+            ),
+            "Stalled/InvalidArguments",
+            "pod chat-1: --port or its variable has an invalid value",
+        ),
+        (
+            last_words(
+                "InvalidArguments: invalid value 'a' for '--port <PORT>': expected a number",
+            ),
+            "Stalled/InvalidArguments",
+            "pod chat-1: --port or its variable has an invalid value: expected a number",
+        ),
         (running_since(-5, gated.clone()), "Stalled/ModelAccessDenied", "HF_TOKEN is not set"),
         (running_since(-31, gated), "Reconciling/Loading", "0 of 1 pods are ready"),
         (running_since(0, Value::Null), "Reconciling/Loading", "0 of 1 pods are ready"),
@@ -253,7 +300,7 @@ fn a_pods_trouble_is_named() {
             "an earlier spec's pod is not this one's"
         );
     }
-    let endless = first_status(&last_words(&"é".repeat(4096)));
+    let endless = first_status(&last_words(&format!("DiskFull: {}", "é".repeat(4096))));
     assert!((1023..=1024).contains(&endless.conditions[0].message.len()));
 }
 
@@ -290,15 +337,15 @@ fn the_deployments_verdict_of_lateness_does_not_outlive_progress() {
 
 #[test]
 fn a_lack_of_room_is_reported_with_what_is_done_about_it() {
-    let making_room = Pace::MakingRoom { template: String::new(), floor: 1, unavailable: 1 };
-    for (pace, observed, expected, ending) in [
+    let making_room = Mode::MakingRoom { template: String::new(), min_ready: 1, unavailable: 1 };
+    for (mode, observed, expected, ending) in [
         (
-            Pace::AwaitingRoom { left: Default::default() },
+            Mode::AwaitingRoom { left: Default::default() },
             unscheduled("full"),
             "Reconciling/Unschedulable",
             "room. pod chat-1: full",
         ),
-        (Pace::NoRoom, unscheduled("full"), "Stalled/NoRoomToSurge", "outage. pod chat-1: full"),
+        (Mode::NoRoom, unscheduled("full"), "Stalled/NoRoomToSurge", "outage. pod chat-1: full"),
         (
             making_room.clone(),
             unscheduled("full"),
@@ -307,7 +354,7 @@ fn a_lack_of_room_is_reported_with_what_is_done_about_it() {
         ),
         (making_room, last_words("ModelNotFound: a/b"), "Stalled/ModelNotFound", "a/b"),
     ] {
-        assert_reports(&Observed { pace, ..observed }, expected, ending);
+        assert_reports(&Observed { mode, ..observed }, expected, ending);
     }
 }
 

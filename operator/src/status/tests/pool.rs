@@ -5,7 +5,7 @@ fn ready(count: i32) -> Observed {
 }
 
 fn with_pool(serve: Observed, pool: Observed) -> InferenceServiceStatus {
-    status_of(&Roles { serve, prefill: Some(pool) }, &InferenceServiceStatus::default(), 0)
+    status_of(Roles { serve, prefill: Some(pool) }, &InferenceServiceStatus::default(), 0)
 }
 
 #[test]
@@ -71,5 +71,5 @@ fn the_api_servers_first_refusal_of_the_pool_stands() {
     let first = with_pool(ready(1), refused("a"));
     assert_eq!(first.conditions[0].message, "prefill pool: a");
     let later = Roles { serve: ready(1), prefill: Some(refused("b")) };
-    assert_eq!(status_of(&later, &first, 60), first);
+    assert_eq!(status_of(later, &first, 60), first);
 }

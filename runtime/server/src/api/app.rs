@@ -4,14 +4,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
+use axum::http::HeaderValue;
 use tokio_util::task::TaskTracker;
 
-use super::key::Key;
 use crate::budget::{Budgets, Resource, Workers};
 use crate::cli::ServeArgs;
 use crate::error::ApiError;
 use crate::http::Connections;
-use crate::metrics::Metrics;
+use crate::keys::Keys;
+use crate::metrics::{Metrics, Scraper};
 use crate::model::Model;
 use crate::threads::Threads;
 
@@ -31,7 +32,9 @@ pub struct App {
     pub connections: Arc<Connections>,
     pub client_timeout: Duration,
     pub threads: Threads,
-    pub(super) key: Key,
+    pub keys: Arc<Keys>,
+    pub final_scrape_timeout: Duration,
+    pub(super) service_id: Option<HeaderValue>,
     pub(super) budgets: Arc<Budgets>,
     pub(super) workers: Arc<Workers>,
     pub(super) started: i64,
@@ -50,7 +53,9 @@ impl App {
             connections: Arc::new(Connections::new(args.max_connections)),
             client_timeout: Duration::from_secs(args.client_timeout as u64),
             threads,
-            key: Key::new(args.api_key.as_deref()),
+            keys: Arc::new(Keys::new(&args.api_key, args.api_key_dir.clone())),
+            final_scrape_timeout: Duration::from_secs(args.final_scrape_timeout.into()),
+            service_id: args.service_id.clone(),
             budgets: Arc::new(Budgets::new(|resource| match resource {
                 Resource::QueuedChoices => args.max_queued_requests,
                 Resource::QueuedBytes => args.max_queued_bytes,
@@ -63,20 +68,32 @@ impl App {
         })
     }
 
+    /// Ends the requests that are in it with an error.
+    pub fn stop_engine(&self) {
+        if let Some(model) = self.model.get() {
+            model.engine.stop();
+        }
+    }
+
+    /// The timeout is meant to span a scrape interval, and a scraper may have missed one scrape.
+    pub fn recent_scrapers(&self) -> Vec<Scraper> {
+        self.metrics.scrapers.recent(2 * self.final_scrape_timeout)
+    }
+
     /// The model, if it can take a newcomer's request now.
     pub(super) fn ready(&self) -> Result<&Arc<Model>, ApiError> {
         if self.connections.is_draining() {
-            return Err(ApiError::unavailable("the server is shutting down"));
+            return Err(ApiError::unavailable("draining", "the server is shutting down"));
         }
         self.loaded()
     }
 
     pub(super) fn loaded(&self) -> Result<&Arc<Model>, ApiError> {
         self.alive()?;
-        self.model.get().ok_or_else(|| ApiError::unavailable("the model is loading"))
+        self.model.get().ok_or_else(|| ApiError::unavailable("loading", "the model is loading"))
     }
 
     pub(super) fn alive(&self) -> Result<(), ApiError> {
-        self.fault.get().map_or(Ok(()), |fault| Err(ApiError::unavailable(fault)))
+        self.fault.get().map_or(Ok(()), |fault| Err(ApiError::unavailable("engine_failed", fault)))
     }
 }

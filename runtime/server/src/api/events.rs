@@ -117,10 +117,10 @@ impl EventStream {
     fn fail(self, mut events: Vec<u8>, error: &ApiError) -> Bytes {
         self.protocol.write_failure(error, &mut events);
         let Self { record, in_flight, .. } = self;
-        let ending = error.ending;
+        let outcome = error.outcome();
         // The other choices end now, whenever the client reads this.
         in_flight.account.close();
-        in_flight.finish(move || record.end(ending));
+        in_flight.finish(move || record.end(outcome));
         events.into()
     }
 }

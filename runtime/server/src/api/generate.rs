@@ -24,7 +24,10 @@ pub async fn generate(route: Route, State(app): State<Arc<App>>, http: Request) 
     let id = [(REQUEST_ID, record.id.clone())];
     let allow = (http.method() != Method::POST).then_some([(header::ALLOW, "POST")]);
     let response = answer(protocol, app, http, Arc::clone(&record)).await.unwrap_or_else(|error| {
-        record.end(error.ending);
+        if let Some(count) = error.prompt_tokens {
+            record.set_prompt_tokens(count);
+        }
+        record.end(error.outcome());
         protocol.refuse(error)
     });
     (id, allow, response).into_response()
@@ -36,6 +39,7 @@ async fn answer(
     http: Request,
     record: Arc<Record>,
 ) -> Result<Response, ApiError> {
+    record.set_key(app.keys.check(http.headers())?);
     let rank = http.headers().get(RANK_HEADER).cloned();
     let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
     let starter = Starter::new(protocol, app, model, rank)?;

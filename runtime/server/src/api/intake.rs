@@ -36,10 +36,10 @@ impl Body {
 }
 
 impl Intake {
+    /// The caller has checked the key.
     pub async fn receive(app: &App, http: Request) -> Result<Self, ApiError> {
         let request = app.requests.token();
         let (mut head, body) = http.into_parts();
-        app.key.check(&head.headers)?;
         if head.method != Method::POST {
             return Err(ApiError::wrong_method(&head.method, &head.uri));
         }
@@ -60,7 +60,8 @@ impl Intake {
             InFlight::new(account, app.workers.share(), Arc::clone(&connection), request);
         // Checked only now, since a connection can lose its place for as long as it is not busy.
         if connection.is_over_limit() {
-            return Err(ApiError::unavailable("all connections are in use (--max-connections)"));
+            let message = "all connections are in use (--max-connections)";
+            return Err(ApiError::unavailable("max_connections", message));
         }
         Ok(Self { model: Arc::clone(model), body, in_flight })
     }

@@ -5,7 +5,6 @@ mod events;
 mod generate;
 mod in_flight;
 mod intake;
-mod key;
 mod prefill;
 mod start;
 mod tokenize;
@@ -15,23 +14,26 @@ use std::sync::{Arc, LazyLock};
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
-use axum::http::{Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 
 pub use self::app::App;
 use self::generate::generate;
 pub use self::intake::MAX_BODY_BYTES;
 use crate::error::ApiError;
-use crate::http::REQUEST_ID;
+use crate::http::{Connection, REQUEST_ID};
+use crate::metrics::Scraper;
 use crate::model::{Frontend, Model, Role};
 use crate::protocols::openapi;
 use crate::protocols::server_info::{ModelCard, ModelList, VERSION};
 use crate::route::Route;
 
 const LOGGED_ID_BYTES: usize = 128;
+/// Prometheus and the agents that stand in for it send this, and probes and people do not.
+const SCRAPER_HEADER: &str = "x-prometheus-scrape-timeout-seconds";
 
 static OPENAPI: LazyLock<serde_json::Value> = LazyLock::new(openapi::document);
 
@@ -44,7 +46,6 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/v1/models/{*id}", get(model))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
-        .route(crate::prefill::ROUTE, post(prefill::prefill))
         .route("/iteration_stats", get(iteration_stats))
         .route("/perf_metrics", get(perf_metrics))
         .method_not_allowed_fallback(wrong_method)
@@ -56,6 +57,10 @@ pub fn router(app: Arc<App>) -> Router {
     let counted = Router::new()
         .route("/v1/completions", any(|app, http| generate(Route::Completions, app, http)))
         .route("/v1/chat/completions", any(|app, http| generate(Route::Chat, app, http)));
+    // This one also knows the way in which a decode worker shows its keys.
+    let for_peers = Router::new()
+        .route(crate::prefill::ROUTE, post(prefill::prefill))
+        .method_not_allowed_fallback(wrong_method);
     let open = Router::new()
         .route("/health", get(async |State(app): Shared| app.ready().map(drop)))
         .route("/livez", get(async |State(app): Shared| app.alive()))
@@ -63,11 +68,11 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/openapi.json", get(async || Json(&*OPENAPI)))
         .route("/metrics", get(metrics))
         .method_not_allowed_fallback(wrong_method);
-    guarded.merge(counted).merge(open).with_state(app)
+    guarded.merge(counted).merge(for_peers).merge(open).with_state(app)
 }
 
 async fn check_key(State(app): Shared, http: Request, next: Next) -> Result<Response, ApiError> {
-    app.key.check(http.headers())?;
+    app.keys.check(http.headers())?;
     Ok(next.run(http).await)
 }
 
@@ -106,9 +111,21 @@ fn describe_model(app: &App) -> ModelCard {
     ModelCard::new(&app.name, app.started, app.model.get().map(|model| model.max_len()))
 }
 
-async fn metrics(State(app): Shared) -> Result<impl IntoResponse, ApiError> {
+async fn metrics(
+    State(app): Shared,
+    Extension(connection): Extension<Arc<Connection>>,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse, ApiError> {
     app.connections.wait_for_last_writes();
+    let scrape = app.metrics.scrapers.start_scrape();
+    app.metrics.ready.set(app.ready().is_ok().into());
+    app.metrics.recent_scrapers.set(app.recent_scrapers().len() as f64);
     let text = app.metrics.render().map_err(ApiError::internal)?;
+    if headers.contains_key(SCRAPER_HEADER) {
+        let user_agent = headers.get(header::USER_AGENT).cloned();
+        let scraper = Scraper { address: connection.peer, user_agent };
+        app.metrics.scrapers.finish_scrape(scraper, scrape);
+    }
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 

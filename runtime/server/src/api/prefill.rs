@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use inferrum_engine::{BLOCK_SIZE, KvTransfer};
@@ -25,6 +25,8 @@ use crate::request::check_ids;
 const MAX_REPEATED: usize = 4;
 
 pub async fn prefill(State(app): Shared, http: Request) -> Result<Response, ApiError> {
+    check_service(&app, http.headers())?;
+    app.keys.check_peer(http.headers())?;
     let id = client_id(&http);
     let Intake { model, body, in_flight } = Intake::receive(&app, http).await?;
     let work = Work::Build { bytes: body.bytes.len() };
@@ -35,6 +37,18 @@ pub async fn prefill(State(app): Shared, http: Request) -> Result<Response, ApiE
         Some((Ok::<_, Infallible>(state.0.recv().await?), state))
     });
     Ok(([(header::CONTENT_TYPE, prefill::CONTENT_TYPE)], Body::from_stream(pieces)).into_response())
+}
+
+/// This guards against a mistaken `--prefill-url`, and against nothing else: anyone can leave the
+/// header out, as decode workers without `--service-id` do.
+fn check_service(app: &App, headers: &HeaderMap) -> Result<(), ApiError> {
+    match (&app.service_id, headers.get(prefill::SERVICE_HEADER)) {
+        (Some(own), Some(named)) if own != named => {
+            let message = format_args!("this is the prefill pool of {own:?}, not of {named:?}");
+            Err(ApiError::new(StatusCode::FORBIDDEN, message))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn start(

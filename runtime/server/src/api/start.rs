@@ -69,6 +69,8 @@ impl Starter {
     ) -> Result<Started, ApiError> {
         let starter = self.clone();
         let (accepted, grammar) = in_flight.run(body.work(), move || starter.accept(body)).await?;
+        let prompts = accepted.request.prompts.iter();
+        record.set_prompt_tokens(prompts.map(|prompt| prompt.tokens.len()).sum());
         let grammar = match grammar {
             Some(pending) => {
                 let account = in_flight.account.clone();
@@ -109,6 +111,7 @@ impl Starter {
         let frontend = frontend(&model)?;
         let Accepted { request, encoder, charge } = accepted;
         app.metrics.requests.tokenizations.inc_by(request.num_texts as u64);
+        let n = request.n;
         let first_mask = grammar.as_ref().map(|compiled| &compiled.first_mask);
         let Built { choices, reader, response } =
             request::build(request, first_mask, &frontend.processor);
@@ -121,7 +124,7 @@ impl Starter {
         let reply = Reply::new(encoder, &record.id, &app.name, tokenizer, response);
 
         let prompt_lengths: Vec<_> = choices.iter().map(|choice| choice.prompt.len()).collect();
-        let records = record.queued(Instant::now(), &prompt_lengths);
+        let records = record.queued(Instant::now(), &prompt_lengths, n);
         let (sender, deltas) = deltas::channel(account, choices.len());
         let queued = zip(choices, slots).zip(records);
         for (choice, ((mut request, slot), record)) in queued.enumerate() {

@@ -46,3 +46,16 @@ impl Resource {
     Resource::UnreadBytes => "there is no room to keep this reply until it is read (--max-unread-bytes)",
 })]
 pub struct OverBudget(pub Resource);
+
+impl OverBudget {
+    /// One word for the log.
+    pub fn reason(self) -> &'static str {
+        match self.0 {
+            Resource::QueuedChoices => "max_queued_requests",
+            Resource::QueuedBytes => "max_queued_bytes",
+            Resource::GrammarBytes => "max_grammar_bytes",
+            Resource::CollectedBytes => "max_collected_bytes",
+            Resource::UnreadBytes => "max_unread_bytes",
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! What is known of one open connection: whether it waits for its client, and what waits for it.
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ type Callback = Box<dyn FnOnce() + Send>;
 
 pub struct Connection {
     pub(super) id: u64,
+    pub peer: IpAddr,
     /// Its client cannot know of a drain until a reply says so, and that reply is its last.
     pub predates_drain: bool,
     /// Cancelling it closes the connection.
@@ -40,9 +42,15 @@ struct BlockedWrite {
 }
 
 impl Connection {
-    pub(super) fn new(id: u64, predates_drain: bool) -> Self {
+    pub(super) fn new(id: u64, peer: IpAddr, predates_drain: bool) -> Self {
         let state = State { idle_since: Some(Instant::now()), ..State::default() };
-        Self { id, predates_drain, disconnect: CancellationToken::new(), state: Mutex::new(state) }
+        Self {
+            id,
+            peer,
+            predates_drain,
+            disconnect: CancellationToken::new(),
+            state: Mutex::new(state),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -1,6 +1,7 @@
 //! The open connections: which one makes room for another, and which ones a drain waits for.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
@@ -47,9 +48,9 @@ impl Connections {
 
     /// At the limit, the connection that has waited the longest for its client gives up its place.
     /// If all of them wait for the model, the new one is over the limit.
-    pub(super) fn open(&self) -> Arc<Connection> {
+    pub(super) fn open(&self, peer: IpAddr) -> Arc<Connection> {
         let mut open = self.lock();
-        let connection = Arc::new(Connection::new(open.next_id, !self.is_draining()));
+        let connection = Arc::new(Connection::new(open.next_id, peer, !self.is_draining()));
         open.next_id += 1;
         if open.within_limit.len() >= self.limit {
             open.evict_longest_waiting();

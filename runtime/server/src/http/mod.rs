@@ -53,8 +53,8 @@ impl Server {
         let tasks = TaskTracker::new();
         while let Some(accepted) = server.close.run_until_cancelled(listener.accept()).await {
             match accepted {
-                Ok((stream, _)) => {
-                    let connection = server.connections.open();
+                Ok((stream, peer)) => {
+                    let connection = server.connections.open(peer.ip());
                     let server = Arc::clone(&server);
                     tasks.spawn(async move {
                         server.serve(stream, &connection).await;

@@ -6,27 +6,35 @@
 mod catalogue;
 mod engine;
 mod iterations;
+mod keys;
 mod perf;
 mod record;
 mod requests;
+mod scrapers;
 
 use anyhow::Result;
 use inferrum_cuda::Allocated;
 use prometheus::{Gauge, GaugeVec, Registry, TextEncoder};
 
-use self::catalogue::Catalogue;
+use self::catalogue::{Catalogue, only};
 pub use self::engine::{Counted, EngineMetrics};
 pub use self::iterations::{Iteration, Iterations, Stamp, StepNumber};
+use self::keys::KeyMetrics;
 pub use self::perf::PerfRecord;
 use self::perf::PerfRecords;
 pub use self::record::{ChoiceRecord, Record};
 use self::requests::RequestMetrics;
+pub use self::scrapers::{Scraper, Scrapers};
 
 pub struct Metrics {
     pub engine: EngineMetrics,
     pub requests: RequestMetrics,
     pub iterations: Iterations,
     pub perf: PerfRecords,
+    pub keys: KeyMetrics,
+    pub scrapers: Scrapers,
+    pub ready: Gauge,
+    pub recent_scrapers: Gauge,
     model_info: GaugeVec,
     memory: GaugeVec,
     resident: Gauge,
@@ -46,6 +54,10 @@ impl Metrics {
             requests: RequestMetrics::new(&mut catalogue)?,
             iterations: Iterations::new(print_iter_log),
             perf: PerfRecords::new(),
+            keys: KeyMetrics::new(&mut catalogue)?,
+            scrapers: Scrapers::default(),
+            ready: only(catalogue.gauges("inferrum_ready"))?,
+            recent_scrapers: only(catalogue.gauges("inferrum_scrapers"))?,
             model_info,
             resident: memory.with_label_values(&["cpu"]),
             memory,

@@ -6,7 +6,7 @@ use std::thread::panicking;
 use std::time::Instant;
 
 use super::{Metrics, Stamp};
-use crate::ending::Ending;
+use crate::ending::{Ending, Outcome};
 use crate::route::Route;
 use crate::token_counts::TokenCounts;
 use crate::transfer::Transfer;
@@ -16,6 +16,8 @@ use crate::transfer::Transfer;
 pub(super) struct Progress {
     pub ending: Ending,
     pub counts: TokenCounts,
+    /// It is the first of its prompt's choices, which stands for them all in `usage`.
+    pub is_first: bool,
     pub evicted_blocks: usize,
     pub queued: Instant,
     pub admitted: Option<Stamp>,
@@ -31,7 +33,11 @@ pub struct Record {
     /// The `id` of the reply.
     pub id: String,
     /// Set if the client was answered with an error.
-    error: OnceLock<Ending>,
+    error: OnceLock<Outcome>,
+    /// The name of the client's key, once that has been accepted.
+    key: OnceLock<Arc<str>>,
+    /// Known once the prompts are tokenized, so also for a request that is refused after that.
+    prompt_tokens: OnceLock<usize>,
     /// The socket has taken the last byte of a complete reply.
     is_delivered: AtomicBool,
     /// The client's own name for the request.
@@ -48,6 +54,8 @@ impl Record {
         Self {
             id: route.new_id(),
             error: OnceLock::new(),
+            key: OnceLock::new(),
+            prompt_tokens: OnceLock::new(),
             is_delivered: AtomicBool::new(false),
             client_id,
             route,
@@ -58,20 +66,30 @@ impl Record {
     }
 
     /// The client is answered with an error. Without this or a delivery, it has left.
-    pub fn end(&self, ending: Ending) {
-        _ = self.error.set(ending);
+    pub fn end(&self, outcome: Outcome) {
+        _ = self.error.set(outcome);
+    }
+
+    pub fn set_key(&self, name: Arc<str>) {
+        _ = self.key.set(name);
+    }
+
+    pub fn set_prompt_tokens(&self, count: usize) {
+        _ = self.prompt_tokens.set(count);
     }
 
     pub fn set_delivered(&self) {
         self.is_delivered.store(true, Ordering::Relaxed);
     }
 
-    /// A record for each choice, given the length of its prompt. Each keeps this one open.
-    pub fn queued(self: &Arc<Self>, at: Instant, prompts: &[usize]) -> Vec<ChoiceRecord> {
-        let choice = |&prompt| {
+    /// A record for each choice, given the length of its prompt. Each keeps this one open. `n`
+    /// choices in a row have the same prompt.
+    pub fn queued(self: &Arc<Self>, at: Instant, prompts: &[usize], n: usize) -> Vec<ChoiceRecord> {
+        let choice = |(index, &prompt): (usize, &usize)| {
             let progress = Progress {
                 ending: Ending::Aborted,
                 counts: TokenCounts { prompt, ..TokenCounts::default() },
+                is_first: index.is_multiple_of(n),
                 evicted_blocks: 0,
                 queued: at,
                 admitted: None,
@@ -82,7 +100,7 @@ impl Record {
             };
             ChoiceRecord { progress, request: Arc::clone(self) }
         };
-        prompts.iter().map(choice).collect()
+        prompts.iter().enumerate().map(choice).collect()
     }
 }
 
@@ -90,24 +108,46 @@ impl Drop for Record {
     fn drop(&mut self) {
         let choices = &*self.choices.get_mut().unwrap_or_else(PoisonError::into_inner);
         let has_failed = panicking() || choices.iter().any(|one| one.ending == Ending::Failed);
-        let ending = match (self.error.get(), choices.first()) {
-            _ if has_failed => Ending::Failed,
-            (Some(&ending), _) => ending,
-            (None, Some(choice)) if *self.is_delivered.get_mut() => choice.ending,
-            (None, _) => Ending::Aborted,
+        let outcome = match (self.error.get(), choices.first()) {
+            _ if has_failed => Outcome::FAILED,
+            (Some(&outcome), _) => outcome,
+            (None, Some(choice)) if *self.is_delivered.get_mut() => {
+                Outcome { ending: choice.ending, status: 200, reason: None }
+            }
+            (None, _) => Outcome::CLIENT_LEFT,
         };
+        let key = self.key.get().map_or("", |name| name);
+        let usage = usage(choices);
+        self.metrics.requests.count_request(self.route, &outcome, choices);
         if !choices.is_empty() {
-            self.metrics.perf.push(&self.id, ending, self.arrived, choices);
+            self.metrics.keys.count(key, usage);
+            self.metrics.perf.push(&self.id, outcome.ending, self.arrived, choices);
+            self.metrics.scrapers.count_served();
         }
-        self.metrics.requests.count_request(self.route, ending, choices);
         tracing::info!(
             id = self.id,
             request_id = self.client_id,
-            outcome = ending.outcome(),
-            generated = choices.iter().map(|choice| choice.counts.generated).sum::<usize>(),
+            route = self.route.label(),
+            status = outcome.status,
+            outcome = outcome.ending.outcome(),
+            reason = outcome.reason,
+            key = Some(key).filter(|name| !name.is_empty()),
+            prompt = self.prompt_tokens.get().copied().unwrap_or(0),
+            cached = usage.cached,
+            generated = usage.generated,
             ms = self.arrived.elapsed().as_millis() as u64,
             "request ended"
         );
+    }
+}
+
+/// As in a reply's `usage`, but without the prompts that were never computed.
+fn usage(choices: &[Progress]) -> TokenCounts {
+    let prompts = choices.iter().filter(|choice| choice.is_first && choice.first_token.is_some());
+    TokenCounts {
+        prompt: prompts.clone().map(|choice| choice.counts.prompt).sum(),
+        cached: prompts.map(|choice| choice.counts.cached).sum(),
+        generated: choices.iter().map(|choice| choice.counts.generated).sum(),
     }
 }
 

@@ -8,13 +8,14 @@ use prometheus::{Histogram, IntCounter, IntCounterVec};
 use super::Stamp;
 use super::catalogue::{Catalogue, only};
 use super::record::Progress;
-use crate::ending::Ending;
+use crate::ending::{Ending, Outcome};
 use crate::route::Route;
 use crate::transfer::Transfer;
 
 pub struct RequestMetrics {
     pub tokenizations: IntCounter,
     requests: IntCounterVec,
+    responses: IntCounterVec,
     finished: IntCounterVec,
     remote_prefills: IntCounterVec,
     transfers: IntCounterVec,
@@ -38,6 +39,7 @@ impl RequestMetrics {
         Ok(Self {
             tokenizations: only(list.counters("inferrum_prompt_tokenizations_total"))?,
             requests: list.counters("inferrum_requests_total")?,
+            responses: list.counters("inferrum_responses_total")?,
             finished: list.counters("vllm:request_success_total")?,
             remote_prefills: list.counters("inferrum_remote_prefills_total")?,
             transfers: list.counters("nv_trt_llm_disaggregated_serving_metrics")?,
@@ -86,12 +88,14 @@ impl RequestMetrics {
         }
     }
 
-    pub(super) fn count_request(&self, route: Route, ending: Ending, choices: &[Progress]) {
+    pub(super) fn count_request(&self, route: Route, outcome: &Outcome, choices: &[Progress]) {
+        let Outcome { ending, status, .. } = *outcome;
         let longest = choices.iter().map(|choice| choice.counts.generated).max();
         if let (Ending::Finished(_), Some(longest)) = (ending, longest) {
             self.longest_choice.observe(longest as f64);
         }
         self.requests.with_label_values(&[route.label(), ending.outcome()]).inc();
+        self.responses.with_label_values(&[route.label(), &status.to_string()]).inc();
     }
 
     fn observe_finished(&self, arrived: Instant, choice: &Progress) {

@@ -26,6 +26,7 @@ use crate::cli::{self, ServeArgs};
 use crate::engine::{Engine, Supervisor};
 use crate::fatal::Reason::{ModelNotFound, UnsupportedModel};
 use crate::fatal::{Because, Fatal};
+use crate::keys::Keys;
 use crate::metrics::Metrics;
 use crate::prefill::{Exporter, Identity, PrefillClient};
 
@@ -51,6 +52,7 @@ impl Model {
         backend: &Backend,
         args: &ServeArgs,
         metrics: Arc<Metrics>,
+        keys: Arc<Keys>,
         transfers: Handle,
     ) -> Result<(Self, Supervisor), Fatal> {
         let has_config = is_present(&folder.join(CONFIG_FILE));
@@ -86,7 +88,8 @@ impl Model {
             Some(processor) => {
                 let timeout = backend.prefill_timeout(args);
                 let client = |url| {
-                    PrefillClient::new(url, args, identity()?, timeout, transfers).map(Arc::new)
+                    PrefillClient::new(url, args, identity()?, timeout, keys, transfers)
+                        .map(Arc::new)
                 };
                 let prefill_client = args.prefill_url.as_ref().map(client).transpose()?;
                 Role::Frontend(Box::new(Frontend {

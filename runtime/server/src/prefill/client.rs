@@ -22,6 +22,7 @@ use super::wire::{self, Checksum, PrefillRequest};
 use crate::cli::ServeArgs;
 use crate::engine::PinnedBlocks;
 use crate::http::REQUEST_ID;
+use crate::keys::Keys;
 use crate::transfer::Transfer;
 
 /// Time for one lost packet to be sent again.
@@ -51,6 +52,7 @@ pub struct PrefillClient {
     pub kv_transfer: KvTransfer,
     url: Url,
     client: Client,
+    keys: Arc<Keys>,
     identity: Identity,
     timeout: Duration,
     backoff: Mutex<Backoff>,
@@ -63,11 +65,16 @@ impl PrefillClient {
         args: &ServeArgs,
         identity: Identity,
         timeout: Duration,
+        keys: Arc<Keys>,
         transfers: Handle,
     ) -> Result<Self> {
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(wire::CONTENT_TYPE));
-        if let Some(key) = &args.api_key {
+        if let Some(id) = &args.service_id {
+            headers.insert(wire::SERVICE_HEADER, id.clone());
+        }
+        // A pool of an earlier release knows no other way to show a key.
+        if let Some(key) = args.api_key.first() {
             let mut value = HeaderValue::try_from(format!("Bearer {key}"))?;
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
@@ -86,6 +93,7 @@ impl PrefillClient {
             kv_transfer: KvTransfer::Import { min_tokens: args.remote_prefill_min_tokens },
             url: format!("{}{}", base.as_str().trim_end_matches('/'), wire::ROUTE).parse()?,
             client: client.build()?,
+            keys,
             identity,
             timeout,
             backoff: Mutex::default(),
@@ -140,7 +148,8 @@ impl PrefillClient {
     }
 
     async fn ask(&self, id: &str, body: &[u8], deadline: &Deadline) -> Result<Response> {
-        let request = self.client.post(self.url.clone()).header(REQUEST_ID, id).body(body.to_vec());
+        let request = self.client.post(self.url.clone()).header(REQUEST_ID, id);
+        let request = request.headers(self.keys.peer_headers()?).body(body.to_vec());
         let mut response = deadline.within(request.send()).await?;
         let status = response.status();
         if status == StatusCode::OK {

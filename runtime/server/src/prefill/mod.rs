@@ -11,4 +11,4 @@ pub use self::client::PrefillClient;
 pub use self::export::Exporter;
 pub use self::identity::Identity;
 pub use self::import::{Deadline, Import};
-pub use self::wire::{CONTENT_TYPE, PrefillRequest, ROUTE, WireError};
+pub use self::wire::{CONTENT_TYPE, PrefillRequest, ROUTE, SERVICE_HEADER, WireError};

@@ -19,6 +19,8 @@ use inferrum_engine::{BLOCK_SIZE, BlockId, TokenId};
 use super::Identity;
 
 pub const ROUTE: &str = "/prefill";
+/// Holds the decode worker's `--service-id`.
+pub const SERVICE_HEADER: &str = "x-inferrum-service";
 pub const CONTENT_TYPE: &str = "application/octet-stream";
 const MAGIC: &[u8; 4] = b"IFKV";
 const VERSION: u16 = 1;

@@ -37,7 +37,8 @@ impl ReplyRoom<'_> {
                 let problem = format_args!(
                     "is {count}, but the prompt has {longest} tokens and the context holds {max_len}"
                 );
-                return Err(ApiError::too_long(self.param_names.max_tokens, problem));
+                let error = ApiError::too_long(self.param_names.max_tokens, problem);
+                return Err(error.with_prompt_tokens(longest));
             }
             MaxTokens::Given(count) if count > per_choice => {
                 return Err(self.too_large(self.param_names.max_tokens));

@@ -31,7 +31,7 @@ impl Prompt {
         if count >= max_len {
             let problem =
                 format_args!("has {count} tokens, and the context holds {max_len} with the reply");
-            return Err(ApiError::too_long(param, problem));
+            return Err(ApiError::too_long(param, problem).with_prompt_tokens(count));
         }
         check_ids(param, &self.tokens, processor.vocab_size())
     }

@@ -41,7 +41,8 @@ impl Family {
 }
 
 /// Sizes and facts. Every other series starts at zero.
-const CONSTANT: [&str; 5] = ["_info{", "=\"max\"", "=\"free\"", "=\"tokens_per\"", "memory_type"];
+const CONSTANT: [&str; 6] =
+    ["_info{", "inferrum_ready", "=\"max\"", "=\"free\"", "=\"tokens_per\"", "memory_type"];
 
 fn check_before_any_request(server: &Server, ranks: usize) {
     let (status, text) = server.get("/metrics");

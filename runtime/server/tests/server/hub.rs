@@ -144,3 +144,17 @@ fn dummy_weights_are_not_downloaded_and_leave_the_cached_model_in_use() {
     serve_dummy();
     assert_eq!(printed_folder(download().env("HF_HUB_OFFLINE", "1")), whole);
 }
+
+#[test]
+fn a_revision_in_a_variable_wins_over_a_branch_that_has_moved() {
+    let user = User::new();
+    let newer = user.hub.publish(&testdata("tiny-llama"));
+    for (pinned, served) in [(None, &newer), (Some(&user.commit), &user.commit)] {
+        let mut serve = user.inferrum(["serve", "hf://org/tiny@main"]);
+        let server = Server::spawn(serve.envs(pinned.map(|commit| ("INFERRUM_REVISION", commit))));
+        server.wait_until_ready();
+        assert_eq!(server.metric("inferrum_model_info", &[served]), 1.0);
+    }
+    let mut local = user.inferrum(["serve", testdata("tiny-llama").to_str().unwrap()]);
+    says(local.arg("--revision=main"), "InvalidArguments", "only a model from the hub");
+}

@@ -1,5 +1,6 @@
 //! A decode worker and its prefill pool, with a network between them that can be made to fail.
 
+mod access;
 mod answers;
 mod faults;
 mod stand_in;

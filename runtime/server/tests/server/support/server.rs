@@ -43,9 +43,12 @@ impl Server {
         serve.args(["--port=0", "--served-model-name=test", "--threads=2"]);
         let mut process = serve.stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let first = log.next().unwrap();
-        let address = first.split_once("listening on http://").expect(&first).1.to_owned();
-        let kept = Arc::new(Mutex::new(String::new()));
+        let mut start = String::new();
+        while !start.contains("listening on http://") {
+            start += &(log.next().expect(&start) + "\n");
+        }
+        let address = start.rsplit_once("http://").unwrap().1.trim().to_owned();
+        let kept = Arc::new(Mutex::new(start));
         let lines = Arc::clone(&kept);
         std::thread::spawn(move || {
             for line in log {
@@ -183,8 +186,12 @@ impl Server {
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_none()
+    }
+
     pub fn exit_status(&mut self) -> ExitStatus {
-        eventually("the server exits", || self.process.try_wait().unwrap().is_some());
+        eventually("the server exits", || !self.is_running());
         self.process.wait().unwrap()
     }
 }

@@ -1,0 +1,12 @@
+//! Parts of the schema that several fields share.
+
+use schemars::{Schema, SchemaGenerator, json_schema};
+
+/// Spelt out in the schema, because the API server does not enforce `format: int32`.
+pub const INT32_MAX: i32 = i32::MAX;
+
+/// For a part of another kind, which the API server checks when the operator applies that kind. A
+/// PodSpec's own schema would make the CRD too large to apply client-side.
+pub fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}

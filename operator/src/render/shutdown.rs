@@ -1,0 +1,43 @@
+//! The time that a stopping pod gets, in seconds.
+
+use inferrum_crds::InferenceServiceSpec;
+
+use super::monitoring::scrape_interval;
+
+/// Nodes keep sending new connections to a pod for a moment after it is told to stop.
+pub const PRE_STOP: i64 = 5;
+const DEFAULT_DRAIN: i32 = 300;
+/// The runtime's own `--final-scrape-timeout`.
+const DEFAULT_FINAL_SCRAPE: i64 = 60;
+/// Beyond a long interval, for a scrape that comes late.
+const SCRAPE_SLACK: i64 = 15;
+/// Lets the runtime close what it could not drain, and exit before it is killed.
+const EXIT: i64 = 5;
+
+pub struct Shutdown {
+    pub drain: i64,
+    /// None where the runtime's default spans a scrape interval. So no usual interval is part of
+    /// the pod template.
+    pub final_scrape: Option<i64>,
+}
+
+impl Shutdown {
+    pub fn of(spec: &InferenceServiceSpec) -> Self {
+        let drain = spec.rollout.as_ref().and_then(|rollout| rollout.drain_seconds);
+        let interval =
+            i64::from(i32::try_from(scrape_interval(spec).as_secs()).unwrap_or(i32::MAX));
+        Self {
+            drain: drain.unwrap_or(DEFAULT_DRAIN).into(),
+            final_scrape: (interval > DEFAULT_FINAL_SCRAPE).then_some(interval + SCRAPE_SLACK),
+        }
+    }
+
+    pub fn grace_period(&self) -> i64 {
+        self.min_grace_period() + self.final_scrape.unwrap_or(DEFAULT_FINAL_SCRAPE)
+    }
+
+    /// With less, a stream could be cut. With this, only the last scrape can be.
+    pub fn min_grace_period(&self) -> i64 {
+        PRE_STOP + self.drain + EXIT
+    }
+}

@@ -1,0 +1,178 @@
+use super::*;
+use crate::selection::Selection;
+use crate::status::metrics::metrics;
+use crate::verify::{Endpoint, Evidence, Samples};
+
+type Pods<'a> = &'a [(Endpoint, Option<Samples>)];
+
+fn selected() -> Result<Selection, Problem> {
+    Ok(Selection::Selected("Prometheus a/b".to_owned()))
+}
+
+fn missed() -> Result<Selection, Problem> {
+    Ok(Selection::Missed("`release=x`".to_owned()))
+}
+
+fn blocked() -> Result<Selection, Problem> {
+    Ok(Selection::Blocked("it may not list pods".to_owned()))
+}
+
+fn monitoring(monitor: Result<Selection, Problem>, pods: Pods) -> Monitoring {
+    let pods = pods.iter().cloned().enumerate();
+    let pods = pods.map(|(index, (endpoint, samples))| {
+        (format!("chat-{index}"), Evidence { endpoint, samples, ..Evidence::default() })
+    });
+    Monitoring {
+        monitor,
+        rule: None,
+        pods: pods.collect(),
+        uses_tls: false,
+        is_transient_failure: false,
+    }
+}
+
+fn text(found: Finding<Truth>) -> String {
+    format!("{:?}/{}: {}", found.state, found.reason, found.message)
+}
+
+#[test]
+fn every_reason_has_its_evidence() {
+    use {
+        Endpoint::*,
+        Samples::{Fresh, Stale, Unreadable},
+    };
+    let no_crd = || Err(Problem::KindUnavailable(Box::new(Kind::ServiceMonitor.resource())));
+    let unknown = || Ok(Selection::Unknown("forbidden".to_owned()));
+    let (cut_off, not_found) =
+        (|| Unreachable("refused".to_owned()), || Failing("answers 404".to_owned()));
+    let cases: [(_, Pods, _, _); 18] = [
+        (selected(), &[(Good, None), (Pending, None)], "True/Selected", "Prometheus a/b"),
+        (
+            selected(),
+            &[(cut_off(), Some(Fresh)), (Good, Some(Samples::Pending))],
+            "True/Scraped",
+            "",
+        ),
+        (no_crd(), &[(not_found(), Some(Fresh))], "True/Scraped", ""),
+        (missed(), &[(Good, Some(Fresh))], "True/Scraped", ""),
+        (no_crd(), &[], "False/ServiceMonitorUnavailable", "no ServiceMonitor CRD"),
+        (blocked(), &[(Good, None)], "False/CannotScrape", "may not list pods"),
+        (missed(), &[], "False/NotSelected", "`release=x`"),
+        (missed(), &[(Good, Some(Stale))], "False/NotSelected", "`release=x`"),
+        (
+            unknown(),
+            &[(cut_off(), None), (not_found(), None)],
+            "False/EndpointBroken",
+            "chat-1: /metrics answers 404",
+        ),
+        (selected(), &[(not_found(), Some(Stale))], "False/EndpointBroken", "404"),
+        (
+            selected(),
+            &[(Lacking("vllm:a"), Some(Fresh))],
+            "False/EndpointBroken",
+            "chat-0: /metrics lacks vllm:a",
+        ),
+        (unknown(), &[(Good, Some(Fresh)), (Good, Some(Stale))], "False/NotScraped", "chat-1"),
+        (selected(), &[], "Unknown/NoReadyPods", ""),
+        (selected(), &[(Pending, None)], "Unknown/Unverified", "waiting"),
+        (selected(), &[(Good, Some(Samples::Pending))], "Unknown/Unverified", "waiting"),
+        (selected(), &[(Good, None), (cut_off(), None)], "Unknown/Unverified", "chat-1: refused"),
+        (selected(), &[(Good, Some(Unreadable("403".to_owned())))], "Unknown/Unverified", "403"),
+        (unknown(), &[(Good, None)], "Unknown/Unverified", "forbidden"),
+    ];
+    for (monitor, pods, reason, detail) in cases {
+        let found = text(metrics(&monitoring(monitor, pods), None));
+        assert!(found.starts_with(reason) && found.contains(detail), "{pods:?}: {found}");
+    }
+}
+
+#[test]
+fn a_verdict_outlasts_a_new_pod_and_a_new_operator_but_not_new_evidence() {
+    let (unchecked, unqueried) =
+        ((Endpoint::Pending, None), (Endpoint::Good, Some(Samples::Pending)));
+    let fresh = (Endpoint::Good, Some(Samples::Fresh));
+    let lacking = (Endpoint::Lacking("a"), Some(Samples::Pending));
+    for (before, monitor, pods, after) in [
+        ("Selected", selected(), vec![unchecked.clone()], "Selected"),
+        ("Selected", missed(), vec![unchecked.clone()], "NotSelected"),
+        ("Selected", selected(), vec![], "NoReadyPods"),
+        ("Scraped", missed(), vec![unqueried.clone()], "Scraped"),
+        ("Scraped", selected(), vec![lacking], "EndpointBroken"),
+        ("NotScraped", selected(), vec![unqueried.clone(), fresh.clone()], "NotScraped"),
+        ("NotScraped", selected(), vec![fresh.clone(), unqueried], "NotScraped"),
+        ("NotScraped", selected(), vec![fresh], "Scraped"),
+        (
+            "EndpointBroken",
+            selected(),
+            vec![unchecked.clone(), (Endpoint::Good, None)],
+            "EndpointBroken",
+        ),
+        ("EndpointBroken", selected(), vec![(Endpoint::Good, None)], "Selected"),
+    ] {
+        let previous = json!({"type": "", "status": "", "reason": before, "message": "pod chat-0",
+                "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        let previous = serde_json::from_value(previous).unwrap();
+        assert_eq!(
+            metrics(&monitoring(monitor, &pods), Some(&previous)).reason.to_string(),
+            after,
+            "{before} {pods:?}"
+        );
+    }
+}
+
+#[test]
+fn a_rollout_keeps_a_false_verdict_and_a_transient_failure_any() {
+    let previous = |reason| {
+        let time = "2026-01-01T00:00:00Z";
+        serde_json::from_value(json!({"type": "", "status": "", "reason": reason, "message": "pod gone", "lastTransitionTime": time})).unwrap()
+    };
+    let replaced = monitoring(selected(), &[(Endpoint::Good, Some(Samples::Pending))]);
+    assert_eq!(metrics(&replaced, Some(&previous("NotScraped"))).reason.to_string(), "NotScraped");
+
+    let mut unanswered =
+        monitoring(Err(Problem::NoAnswer { object: String::new() }), &[(Endpoint::Good, None)]);
+    assert_eq!(
+        metrics(&unanswered, Some(&previous("Selected"))).reason.to_string(),
+        "ServiceMonitorUnavailable"
+    );
+    unanswered.is_transient_failure = true;
+    assert_eq!(metrics(&unanswered, Some(&previous("Selected"))).reason.to_string(), "Selected");
+}
+
+#[test]
+fn samples_without_our_label_are_mentioned() {
+    let mut monitoring = monitoring(missed(), &[(Endpoint::Good, Some(Samples::Fresh))]);
+    monitoring.pods[0].1.is_unlabelled = true;
+    assert!(metrics(&monitoring, None).message.contains("without the label inferenceservice"));
+}
+
+#[test]
+fn alerts_that_nothing_loads_are_mentioned() {
+    let monitoring =
+        Monitoring { rule: Some(missed()), ..monitoring(selected(), &[(Endpoint::Good, None)]) };
+    let found = text(metrics(&monitoring, None));
+    assert!(
+        found.starts_with("True/") && found.ends_with("selects the alerts: `release=x`"),
+        "{found}"
+    );
+}
+
+#[test]
+fn pods_that_something_scrapes_are_not_said_to_be_unscraped() {
+    let no_crd = Err(Problem::KindUnavailable(Box::new(Kind::ServiceMonitor.resource())));
+    for monitor in [missed(), blocked(), no_crd] {
+        let mut monitoring = monitoring(monitor, &[(Endpoint::Good, None)]);
+        assert_eq!(metrics(&monitoring, None).state, Truth::False);
+        monitoring.pods[0].1.report.has_scraper = true;
+        assert!(text(metrics(&monitoring, None)).starts_with("Unknown/Unverified: something"));
+    }
+}
+
+#[test]
+fn a_monitor_with_tls_is_believed_only_once_a_scrape_has_come() {
+    let mut monitoring =
+        Monitoring { uses_tls: true, ..monitoring(selected(), &[(Endpoint::Good, None)]) };
+    assert_eq!(metrics(&monitoring, None).reason, Reason::Unverified);
+    monitoring.pods[0].1.report.has_scraper = true;
+    assert_eq!(metrics(&monitoring, None).reason, Reason::Selected);
+}
