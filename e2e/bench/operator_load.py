@@ -16,6 +16,7 @@ from urllib.request import Request, urlopen
 Json = dict[str, Any]
 
 API = "http://127.0.0.1:8001"
+OPERATOR_METRICS = "http://127.0.0.1:8081/metrics"
 INNODE = Path(__file__).parent.parent / "cluster/innode"
 SERVICES = "apis/serving.inferrum.dev/v1alpha1"
 MONITORING = "apis/monitoring.coreos.com/v1"
@@ -96,6 +97,22 @@ def mebibytes(pid: int, field: str = "VmRSS") -> float:
     return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
 
+def passes_so_far() -> int:
+    with urlopen(OPERATOR_METRICS) as metrics:
+        return int(metrics.read().partition(b"\ninferrum_operator_reconciles_total ")[2].split()[0])
+
+
+def passes_after_api_server_restart() -> int:
+    before = passes_so_far()
+    find: list[str | Path] = [INNODE, "pgrep", "--exact", "kube-apiserver"]
+    pid = subprocess.check_output(find, text=True).strip()
+    subprocess.run([INNODE, "kill", "-s", "KILL", pid], check=True)
+    # Long enough for it to start, and for every watch's back-off.
+    time.sleep(60)
+    kubectl("get", "--raw", "/readyz")
+    return passes_so_far() - before
+
+
 def milliseconds_to_deployment(namespace: str) -> float:
     times = []
     with watching("apis/apps/v1", "deployments", namespace) as deployments:
@@ -131,16 +148,21 @@ def measure(operator: str) -> list[tuple[str, float, float | None]]:
     with running(operator) as pid:
         await_reason("n1000", 1000, {"Unschedulable"})
         time.sleep(15)
-        loaded, peak = mebibytes(pid), mebibytes(pid, "VmHWM")
+        # A scrape holds several series for each service.
+        passes_so_far()
+        loaded = mebibytes(pid)
         with controller_manager_paused():
             for group, kind, plural, spec in UNRELATED:
                 create_many(group, kind, plural, spec, "unrelated", 1000)
             time.sleep(15)
             growth = mebibytes(pid) - loaded
+            passes = passes_after_api_server_restart()
+            peak = mebibytes(pid, "VmHWM")
     return [
         ("Resident when idle, MiB", idle, 20),
         ("Resident with 1,000 services and their pods, MiB", loaded, 64),
-        ("Peak on the way there, MiB", peak, 64),
+        ("Peak, MiB", peak, 64),
+        ("Passes over those services after the API server is killed", passes, 1000),
         ("Growth with 5,000 unrelated objects, MiB", growth, 1),
         ("From apply to Deployment, median, ms", latency, 100),
         ("First pass over 100 services, s", few, None),

@@ -65,7 +65,11 @@ def scrape_job(monitor: Json, index: int, kubeconfig: str | None) -> Json:
         "scrape_interval": endpoint.get("interval", DEFAULT_INTERVAL),
         "honor_labels": endpoint.get("honorLabels", False),
         "kubernetes_sd_configs": [discovery],
-        **{name: monitor["spec"][field] for field, name in LIMITS.items() if field in monitor["spec"]},
+        **{
+            name: monitor["spec"][field]
+            for field, name in LIMITS.items()
+            if field in monitor["spec"]
+        },
         "metric_relabel_configs": list(map(relabeling, endpoint.get("metricRelabelings", []))),
         "relabel_configs": [
             *(keep(f"service_label_{k}", v) for k, v in selector["matchLabels"].items()),

@@ -90,6 +90,14 @@ fn a_prometheus_that_selects_by_label_gets_its_labels_or_is_named() {
     ns.await_event("chat", "LabelsAdded", "release=stack to ServiceMonitor chat");
     ns.await_event("chat", "LabelsAdded", "rules=yes to PrometheusRule");
 
+    // The service's own label of that name does not take the monitor from the Prometheus.
+    ns.kubectl("label infs/chat release=mine team=search");
+    eventually(|| label("servicemonitors", "team"), "search");
+    assert_eq!(
+        [label("servicemonitors", "release"), label("deployments", "release")],
+        ["stack", "mine"]
+    );
+
     // A label that the spec gives is never changed.
     ns.apply("chat", tiny(json!({"monitoring": {"labels": {"release": "other"}}})));
     let message = within(60, || ns.await_condition("chat", NOT_SELECTED));

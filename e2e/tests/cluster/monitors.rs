@@ -81,7 +81,7 @@ fn a_shard_gets_no_absence_alert_and_a_thanos_ruler_no_label() {
     let unschedulable = json!({"podTemplate": {"spec": {"nodeSelector": {"no": "such"}}}});
     ns.apply("chat", unschedulable);
     let rule = || {
-        let rule = ns.get("prometheusrules")["items"][0].take();
+        let rule = ns.get("prometheusrules")["items"][0].clone();
         (
             rule["metadata"]["labels"]["scope"].clone(),
             rule["spec"].to_string().contains("absent_over_time"),

@@ -236,7 +236,7 @@ fn assert_stories_hold(namespace: &str, count: usize, common_labels: Value) {
             "--output",
             "json",
         ]);
-        serde_json::from_str::<Value>(&rules).unwrap()["items"][0]["spec"].take()
+        serde_json::from_str::<Value>(&rules).unwrap()["items"][0]["spec"].clone()
     };
     eventually(|| spec().is_object(), true);
     let rules = spec()["groups"][0]["rules"].as_array().unwrap().clone();

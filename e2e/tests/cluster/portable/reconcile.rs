@@ -150,24 +150,17 @@ fn a_rollout_undo_is_reverted_whole_and_reported() {
 #[test]
 fn labels_and_service_settings_reach_the_objects_and_change_no_pod() {
     let ns = Namespace::portable();
-    ns.scraper(
-        "Prometheus",
-        json!({"paused": true, "serviceMonitorSelector": {"matchLabels": {"release": "stack"}}}),
-    );
     ns.apply("chat", json!({"replicas": 0}));
     ns.await_condition("chat", SETTLED);
-    let release = |object: &str| ns.get(object)["metadata"]["labels"]["release"].take();
-    eventually(|| release("servicemonitor/chat"), "stack");
     let template = || ns.get("deployment/chat")["spec"]["template"].take();
     let before = template();
 
-    ns.kubectl("label infs/chat team=search release=mine");
+    ns.kubectl("label infs/chat team=search");
     let labelled = || {
         let kinds = "deployments,services,servicemonitors,prometheusrules,controllerrevisions";
         ns.kubectl(&format!("get {kinds} --selector team=search --output name")).lines().count()
     };
     eventually(labelled, 6);
-    assert_eq!(["deployment/chat", "servicemonitor/chat"].map(release), ["mine", "stack"]);
     ns.kubectl("label infs/chat team-");
     eventually(labelled, 0);
 

@@ -139,6 +139,20 @@ fn the_model_info_has_the_commit_of_a_model_from_the_hub() {
 }
 
 #[test]
+fn the_lowest_sample_limit_of_the_crd_holds_64_ranks_and_50_keys() {
+    let keys = tempfile::tempdir().unwrap();
+    (0..50).for_each(|name| fs::write(keys.path().join(name.to_string()), "key").unwrap());
+    let flag = format!("--api-key-dir={}", keys.path().display());
+    let samples = Server::tiny(&["--attention-dp=64", "--device=instant", &flag]).scrape().len();
+
+    let crd: Value =
+        serde_yaml::from_str(include_str!("../../../../crds/inferenceservices.yaml")).unwrap();
+    let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+    let limit = &spec["properties"]["monitoring"]["properties"]["sampleLimit"]["minimum"];
+    assert!(samples as f64 <= limit.as_f64().unwrap(), "{samples}");
+}
+
+#[test]
 fn the_histograms_keep_every_bucket_that_vllm_has() {
     let scrape = Server::tiny(&[]).scrape();
     for (names, bounds) in [
