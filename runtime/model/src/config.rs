@@ -5,15 +5,20 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use crate::families::{Builder, Family};
 use crate::fields::Fields;
 use crate::files::{is_present, read_json};
-use crate::plan::ModelPlan;
+use crate::kv_scales;
+use crate::load_error::LoadError;
+use crate::plan::{KvDtype, Linear, ModelPlan};
 use crate::text_model::TextModel;
-use crate::weights::{Checkpoint, EMBEDDING, HEAD, RandomTensors, Tensor, TensorSource};
+use crate::weights::{
+    Checkpoint, EMBEDDING, HEAD, Quantization, RandomTensors, Scheme, StoredTensors, Tensor,
+    TensorSource,
+};
 
 pub const CONFIG_FILE: &str = "config.json";
 const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
@@ -27,6 +32,9 @@ pub struct Config {
     fields: Map<String, Value>,
     /// The longest sequence that will be served, if it is not the longest that the model has.
     max_len: Option<usize>,
+    scheme: Scheme,
+    quantization: Option<Quantization>,
+    kv_dtype: KvDtype,
     notes: Vec<String>,
 }
 
@@ -53,8 +61,16 @@ impl Config {
         // A `null` replaces a default too, since it can mean "none".
         let mut fields: Map<_, _> = serde_json::from_value((family.defaults)())?;
         fields.extend(own);
-        refuse_other_quantization(family, Fields(&fields))?;
-        let config = Self { family, fields, max_len: None, notes };
+        let scheme = Scheme::parse(fields.get("quantization_config").filter(|it| !it.is_null()))?;
+        let config = Self {
+            family,
+            fields,
+            max_len: None,
+            scheme,
+            quantization: None,
+            kv_dtype: KvDtype::Auto,
+            notes,
+        };
         config.random_plan()?;
         Ok(config)
     }
@@ -65,13 +81,32 @@ impl Config {
         Self { max_len, ..self }
     }
 
+    /// Quantizes a 16-bit checkpoint as it loads.
+    #[must_use]
+    pub fn with_quantization(self, quantization: Option<Quantization>) -> Self {
+        Self { quantization, ..self }
+    }
+
+    #[must_use]
+    pub fn with_kv_dtype(self, kv_dtype: KvDtype) -> Self {
+        Self { kv_dtype, ..self }
+    }
+
+    /// The `quant_method` of a checkpoint that is quantized already.
+    pub fn quant_method(&self) -> Option<&str> {
+        Some(self.scheme.method.as_str()).filter(|method| !method.is_empty())
+    }
+
     /// Finds every tensor that the config calls for, and checks that no other one matters. So a
     /// faulty checkpoint is refused before anything large is allocated.
     pub fn plan(&self, checkpoint: &Checkpoint) -> Result<ModelPlan> {
-        let mut plan = self.build(checkpoint)?;
+        let mut plan = self.build(&StoredTensors { checkpoint, scheme: &self.scheme })?;
         let mut used: HashSet<_> = plan.tensors().flat_map(Tensor::stored_names).collect();
         // A tied matrix may be stored under both names.
         used.extend([EMBEDDING, HEAD].map(|module| format!("{module}.weight")));
+        if self.kv_dtype == KvDtype::Fp8 {
+            kv_scales::read(&mut plan, checkpoint, &mut used)?;
+        }
         let skipped = checkpoint.left_over(&used)?;
         if let Some(first) = skipped.first() {
             plan.notes.push(format!(
@@ -80,13 +115,19 @@ impl Config {
                 skipped.len()
             ));
         }
-        Ok(plan)
+        self.finish(plan)
     }
 
     /// A plan from the config alone, with random weights. Each layer has a large effect on the
     /// logits, which suits checks. It reads no weight, so it also tells what the real plan will need.
     pub fn random_plan(&self) -> Result<ModelPlan> {
-        self.build(&RandomTensors)
+        let mut plan = self.build(&RandomTensors)?;
+        for tensor in plan.projections_mut() {
+            if let Some(packing) = self.scheme.packing_of(&tensor.name) {
+                tensor.replace_with_random(packing);
+            }
+        }
+        self.finish(plan)
     }
 
     /// The same for benchmarks: tokens spread over the experts, as in a trained model. Random layers
@@ -98,6 +139,7 @@ impl Config {
             let shape = [plan.vocab_size, plan.hidden_size];
             let name = &plan.embedding.parts[0].name;
             plan.embedding = Tensor::uniform(name, &shape, 0.0, DUMMY_EMBEDDING_SPREAD).into();
+            self.quantization.into_iter().for_each(|quantization| plan.quantize(quantization));
         }
         Ok(plan)
     }
@@ -106,16 +148,29 @@ impl Config {
         let builder = Builder::new(Fields(&self.fields), source, self.max_len)?;
         let mut plan = (self.family.plan)(&builder)?;
         plan.notes.splice(..0, self.notes.iter().cloned());
+        plan.layers.iter_mut().for_each(|layer| layer.attention.kv_dtype = self.kv_dtype);
         Ok(plan)
     }
-}
 
-fn refuse_other_quantization(family: &Family, config: Fields) -> Result<()> {
-    let Some(quantization) = config.get::<Value>("quantization_config")? else { return Ok(()) };
-    let method = quantization["quant_method"].as_str().unwrap_or("unnamed");
-    if !family.quant_methods.contains(&method) {
-        let formats = [&["bf16", "f16", "f32"], family.quant_methods].concat().join(", ");
-        bail!("quantization ({method}) is not supported, only weights in {formats}");
+    /// Applies `--quantization`, which would only lose more of a checkpoint that is packed already.
+    fn finish(&self, mut plan: ModelPlan) -> Result<ModelPlan> {
+        if let Some(quantization) = self.quantization {
+            let packed = plan.tensors().filter_map(Tensor::packing).map(|packing| packing.code);
+            match packed.collect::<HashSet<_>>() {
+                codes if codes.is_empty() => plan.quantize(quantization),
+                codes => ensure!(
+                    codes.contains(&quantization.packing().code),
+                    LoadError::Flag("the checkpoint is quantized already, in another format; leave --quantization out".to_owned())
+                ),
+            }
+        }
+        let is_mixed = |linear: &&Linear| {
+            linear.packing().is_none() && linear.parts.iter().any(|it| it.packing().is_some())
+        };
+        let mixed = plan.linears().find(is_mixed).map(|linear| linear.parts[0].name.clone());
+        plan.notes.extend(mixed.map(|name| {
+            format!("projections that are fused but differ in format are held in 16 bits, from {name} on")
+        }));
+        Ok(plan)
     }
-    Ok(())
 }

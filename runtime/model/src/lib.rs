@@ -12,6 +12,7 @@ mod device;
 mod families;
 mod fields;
 mod files;
+mod kv_scales;
 mod load_error;
 mod parallel;
 mod plan;
@@ -35,10 +36,12 @@ pub use files::{
 pub use load_error::LoadError;
 pub use parallel::in_parallel;
 pub use plan::{
-    Activation, Attention, AttentionSpec, Expert, Ffn, FfnSpec, Heads, LayerPlan, Linear, Mlp,
-    MlpSpec, ModelPlan, Moe, MoeSpec, Norm, NormSpec, Norms, QkNorm, QueryScaling, Rope, Vector,
+    Activation, Attention, AttentionSpec, Expert, Ffn, FfnSpec, Heads, KvDtype, KvScales,
+    LayerPlan, Linear, Mlp, MlpSpec, ModelPlan, Moe, MoeSpec, Norm, NormSpec, Norms, QkNorm,
+    QueryScaling, Rope, Vector,
 };
 pub use rank::{Rank, Shard};
 pub use weights::{
-    Checkpoint, Dtype, Encoding, Tensor, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, shard_names,
+    Checkpoint, Code, Dtype, Encoding, Groups, PackedRows, Packing, Quantization, ScaleType,
+    Tensor, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, fp8, shard_names,
 };

@@ -100,6 +100,14 @@ pub struct ServeArgs {
     #[arg(long, env = "INFERRUM_LOAD_FORMAT", default_value = "auto")]
     pub load_format: LoadFormat,
 
+    /// fp8, int8 or int4 quantizes a 16-bit checkpoint as it loads; a quantized one needs no flag
+    #[arg(long, short = 'q', env = "INFERRUM_QUANTIZATION", value_name = "FORMAT")]
+    pub quantization: Option<String>,
+
+    /// With fp8, the KV cache holds twice the tokens
+    #[arg(long, env = "INFERRUM_KV_CACHE_DTYPE", default_value = "auto")]
+    pub kv_cache_dtype: KvCacheDtype,
+
     /// Where the model runs; auto takes a GPU if there is one
     #[arg(long, env = "INFERRUM_DEVICE", default_value = "auto")]
     pub device: DeviceKind,
@@ -243,6 +251,13 @@ pub enum Role {
 pub enum LoadFormat {
     Auto,
     Dummy,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq, Eq)]
+pub enum KvCacheDtype {
+    Auto,
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
 }
 
 #[derive(ValueEnum, Clone, Copy, PartialEq, Eq)]

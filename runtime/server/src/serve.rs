@@ -20,7 +20,7 @@ use crate::cli::{LoadFormat, ServeArgs};
 use crate::drain::drain;
 use crate::fatal::{Because, Fatal, Reason};
 use crate::http;
-use crate::model::{Backend, Model};
+use crate::model::{Backend, Model, configure};
 use crate::threads::Threads;
 
 /// How long the port stays open after the engine has failed: two scrapes at the usual interval,
@@ -73,7 +73,7 @@ async fn load_and_run(app: &App, source: Source, args: ServeArgs) -> Result<(), 
     let backend = spawn_blocking(move || Backend::choose(args.device, args.attention_dp)).await?;
     let backend = backend.because(Reason::DeviceUnavailable)?;
     let check_fit = |folder: &Path| {
-        let plan = Config::load(folder)?.with_max_len(args.max_model_len).random_plan()?;
+        let plan = configure(Config::load(folder)?, &args)?.random_plan()?;
         backend.check_fit(&args, &plan).map(drop)
     };
     let folder = match args.load_format {

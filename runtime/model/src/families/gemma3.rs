@@ -11,7 +11,6 @@ use crate::plan::{Attention, LayerPlan, MlpSpec, ModelPlan, Norm, Norms};
 pub(super) const FAMILY: Family = Family {
     architecture: "Gemma3ForCausalLM",
     model_types: &["gemma3_text", "gemma3"],
-    quant_methods: &[],
     defaults,
     plan,
 };

@@ -10,13 +10,8 @@ use crate::plan::{
 };
 use crate::weights::Tensor;
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "GptOssForCausalLM",
-    model_types: &["gpt_oss"],
-    quant_methods: &["mxfp4"],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "GptOssForCausalLM", model_types: &["gpt_oss"], defaults, plan };
 
 fn defaults() -> Value {
     json!({
@@ -44,7 +39,9 @@ fn plan(model: &Builder) -> Result<ModelPlan> {
     };
     let expert = MlpSpec { activation, ..model.mlp_spec()? };
     let moe = MoeSpec { has_biases: true, ..model.moe_spec(expert)? };
-    let read_stack = if config.has("quantization_config") { mxfp4_stack } else { plain_stack };
+    let quantization = config.get::<Value>("quantization_config")?;
+    let is_mxfp4 = quantization.is_some_and(|quantization| quantization["quant_method"] == "mxfp4");
+    let read_stack = if is_mxfp4 { mxfp4_stack } else { plain_stack };
     model.plan(|layer| {
         Ok(LayerPlan {
             norms: layer.norms()?,

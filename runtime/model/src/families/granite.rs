@@ -11,7 +11,6 @@ use crate::plan::ModelPlan;
 pub(super) const FAMILY: Family = Family {
     architecture: "GraniteForCausalLM",
     model_types: &["granite"],
-    quant_methods: &[],
     defaults: || json!({}),
     plan,
 };

@@ -10,7 +10,6 @@ use crate::plan::{Expert, Ffn, LayerPlan, ModelPlan, Moe, MoeSpec};
 pub(super) const FAMILY: Family = Family {
     architecture: "GraniteMoeForCausalLM",
     model_types: &["granitemoe"],
-    quant_methods: &[],
     defaults: || json!({"num_experts_per_tok": 2}),
     plan,
 };

@@ -6,13 +6,8 @@ use serde_json::{Value, json};
 use super::common::{Builder, Family};
 use crate::plan::{LayerPlan, ModelPlan};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "LlamaForCausalLM",
-    model_types: &["llama"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "LlamaForCausalLM", model_types: &["llama"], defaults, plan };
 
 /// Multimodal configs leave out even the sizes, if they are these.
 fn defaults() -> Value {

@@ -7,13 +7,8 @@ use super::common::{Builder, Family, RopeParameters};
 use crate::fields::Fields;
 use crate::plan::{Attention, LayerPlan, ModelPlan, QueryScaling};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "Ministral3ForCausalLM",
-    model_types: &["ministral3"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "Ministral3ForCausalLM", model_types: &["ministral3"], defaults, plan };
 
 fn defaults() -> Value {
     json!({

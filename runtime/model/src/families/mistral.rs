@@ -9,7 +9,6 @@ use crate::plan::{Attention, LayerPlan, ModelPlan};
 pub(super) const FAMILY: Family = Family {
     architecture: "MistralForCausalLM",
     model_types: &["mistral", "ministral", "mistral3"],
-    quant_methods: &[],
     defaults,
     plan,
 };

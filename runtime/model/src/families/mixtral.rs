@@ -6,13 +6,8 @@ use serde_json::{Value, json};
 use super::common::{Builder, Family};
 use crate::plan::{Attention, Ffn, LayerPlan, ModelPlan, Moe};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "MixtralForCausalLM",
-    model_types: &["mixtral"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "MixtralForCausalLM", model_types: &["mixtral"], defaults, plan };
 
 fn defaults() -> Value {
     json!({

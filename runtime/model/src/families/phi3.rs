@@ -6,13 +6,8 @@ use serde_json::{Value, json};
 use super::common::{Builder, Family, RopeParameters};
 use crate::plan::{Attention, Ffn, LayerPlan, Mlp, ModelPlan, Rope};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "Phi3ForCausalLM",
-    model_types: &["phi3"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "Phi3ForCausalLM", model_types: &["phi3"], defaults, plan };
 
 fn defaults() -> Value {
     json!({

@@ -6,13 +6,8 @@ use serde_json::{Value, json};
 use super::common::{Builder, Family, windows};
 use crate::plan::{Attention, LayerPlan, ModelPlan};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "Qwen2ForCausalLM",
-    model_types: &["qwen2"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "Qwen2ForCausalLM", model_types: &["qwen2"], defaults, plan };
 
 fn defaults() -> Value {
     json!({"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28})

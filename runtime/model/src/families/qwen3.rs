@@ -7,13 +7,8 @@ use super::common::{Builder, Family};
 use super::qwen2::windows_of_later_layers;
 use crate::plan::{Attention, LayerPlan, ModelPlan};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "Qwen3ForCausalLM",
-    model_types: &["qwen3"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "Qwen3ForCausalLM", model_types: &["qwen3"], defaults, plan };
 
 fn defaults() -> Value {
     json!({

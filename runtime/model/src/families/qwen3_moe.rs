@@ -6,13 +6,8 @@ use serde_json::{Value, json};
 use super::common::{Builder, Family, Layer};
 use crate::plan::{Attention, Ffn, LayerPlan, MlpSpec, ModelPlan, Moe, MoeSpec};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "Qwen3MoeForCausalLM",
-    model_types: &["qwen3_moe"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "Qwen3MoeForCausalLM", model_types: &["qwen3_moe"], defaults, plan };
 
 fn defaults() -> Value {
     json!({

@@ -6,13 +6,8 @@ use serde_json::{Value, json};
 use super::common::{Builder, Family, windows};
 use crate::plan::{Attention, LayerPlan, ModelPlan};
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "SmolLM3ForCausalLM",
-    model_types: &["smollm3"],
-    quant_methods: &[],
-    defaults,
-    plan,
-};
+pub(super) const FAMILY: Family =
+    Family { architecture: "SmolLM3ForCausalLM", model_types: &["smollm3"], defaults, plan };
 
 fn defaults() -> Value {
     json!({

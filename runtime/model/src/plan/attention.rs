@@ -23,8 +23,40 @@ pub struct Attention {
     pub qk_norm: Option<QkNorm>,
     /// For each query head, the score of a key that every token sees and whose value is zero.
     pub sinks: Option<Vector>,
+    pub kv_dtype: KvDtype,
+    pub kv_scales: KvScales,
     pub out: Linear,
     pub out_bias: Option<Vector>,
+}
+
+/// How the cache holds keys and values.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum KvDtype {
+    /// In the back end's own 16-bit format.
+    #[default]
+    Auto,
+    /// As E4M3, saturated.
+    Fp8,
+}
+
+/// An FP8 cache holds each key and value divided by its scale.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct KvScales {
+    pub key: f32,
+    pub value: f32,
+}
+
+impl KvDtype {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Auto => 2,
+            Self::Fp8 => 1,
+        }
+    }
+}
+
+impl KvScales {
+    pub const ONE: Self = Self { key: 1.0, value: 1.0 };
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,6 +107,7 @@ pub struct AttentionSpec {
     /// Present if the layer has a [`QkNorm`].
     pub qk_norm_epsilon: Option<f32>,
     pub has_sinks: bool,
+    pub kv_dtype: KvDtype,
 }
 
 impl Attention {
@@ -90,6 +123,7 @@ impl Attention {
             has_qkv_bias: self.qkv_bias.is_some(),
             qk_norm_epsilon: self.qk_norm.as_ref().map(|norm| norm.epsilon),
             has_sinks: self.sinks.is_some(),
+            kv_dtype: self.kv_dtype,
         }
     }
 
@@ -102,11 +136,10 @@ impl Attention {
 }
 
 impl AttentionSpec {
-    /// Keys and values take 16 bits each.
     pub fn cache(&self) -> CacheSpec {
         CacheSpec {
             group: self.window.map_or(CacheGroup::Full, CacheGroup::Window),
-            page_bytes: BLOCK_SIZE * 2 * self.heads.kv_width() * size_of::<u16>(),
+            page_bytes: BLOCK_SIZE * 2 * self.heads.kv_width() * self.kv_dtype.size(),
         }
     }
 }

@@ -77,6 +77,29 @@ impl Ffn {
         }
     }
 
+    /// With the router, if there is one.
+    pub(super) fn linears(&self) -> Vec<&Linear> {
+        match self {
+            Self::Mlp(mlp) => vec![&mlp.gate_up, &mlp.down],
+            Self::Moe(moe) => {
+                let experts = moe.experts.iter().flat_map(|expert| [&expert.gate_up, &expert.down]);
+                [&moe.router].into_iter().chain(experts).collect()
+            }
+        }
+    }
+
+    /// Without the router.
+    pub(super) fn projections_mut(&mut self) -> Vec<&mut Linear> {
+        match self {
+            Self::Mlp(mlp) => vec![&mut mlp.gate_up, &mut mlp.down],
+            Self::Moe(moe) => moe
+                .experts
+                .iter_mut()
+                .flat_map(|expert| [&mut expert.gate_up, &mut expert.down])
+                .collect(),
+        }
+    }
+
     pub(super) fn tensors(&self) -> Vec<&Tensor> {
         match self {
             Self::Mlp(mlp) => mlp.gate_up.parts.iter().chain(&mlp.down.parts).collect(),

@@ -11,14 +11,16 @@ mod weights;
 use anyhow::{Result, ensure};
 use inferrum_engine::TokenId;
 
-pub use self::attention::{Attention, AttentionSpec, Heads, QkNorm, QueryScaling, Rope};
+pub use self::attention::{
+    Attention, AttentionSpec, Heads, KvDtype, KvScales, QkNorm, QueryScaling, Rope,
+};
 pub use self::ffn::{Activation, Expert, Ffn, FfnSpec, Mlp, MlpSpec, Moe, MoeSpec};
 pub use self::norm::{Norm, NormSpec, Norms};
 pub use self::weights::{Linear, Vector};
 use crate::cache_layout::CacheLayout;
 use crate::load_error::LoadError;
 use crate::rank::Rank;
-use crate::weights::Tensor;
+use crate::weights::{Quantization, Tensor};
 
 #[derive(Debug, Clone)]
 pub struct ModelPlan {
@@ -101,17 +103,41 @@ impl ModelPlan {
         CacheLayout::new(&specs.collect::<Vec<_>>())
     }
 
-    /// The memory that one rank's weights take, at 16 bits each.
+    /// The memory that one rank's weights take.
     pub fn weight_bytes(&self, rank: Rank) -> usize {
         let held = self.tensors().filter(|tensor| tensor.shard.is_on(rank));
-        let bytes = held.map(|tensor| tensor.rows * tensor.columns * size_of::<u16>());
-        bytes.fold(0, usize::saturating_add)
+        held.map(Tensor::bytes).fold(0, usize::saturating_add)
     }
 
     /// The same for all of `ranks` together.
     pub fn total_weight_bytes(&self, ranks: usize) -> usize {
         let bytes = (0..ranks).map(|index| self.weight_bytes(Rank { index, count: ranks }));
         bytes.fold(0, usize::saturating_add)
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        let layers = self.layers.iter().flat_map(|LayerPlan { attention, ffn, .. }| {
+            [&attention.qkv, &attention.out].into_iter().chain(ffn.linears())
+        });
+        [&self.embedding].into_iter().chain(&self.head).chain(layers)
+    }
+
+    /// The matrices of the layers, but for routers. These are what a quantizer packs.
+    pub(crate) fn projections_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let linears = self.layers.iter_mut().flat_map(|LayerPlan { attention, ffn, .. }| {
+            [&mut attention.qkv, &mut attention.out].into_iter().chain(ffn.projections_mut())
+        });
+        linears.flat_map(|linear| &mut linear.parts)
+    }
+
+    /// Leaves routers as they are, and an embedding unless it is the head too: a step reads only a
+    /// few of its rows.
+    pub(crate) fn quantize(&mut self, quantization: Quantization) {
+        self.projections_mut().for_each(|tensor| tensor.quantize(quantization));
+        if let Some(quantization) = quantization.of_the_head() {
+            let head = self.head.as_mut().unwrap_or(&mut self.embedding);
+            head.parts.iter_mut().for_each(|tensor| tensor.quantize(quantization));
+        }
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {

@@ -2,7 +2,11 @@
 
 use anyhow::Result;
 
-use crate::weights::Tensor;
+use crate::weights::{PackedRows, Packing, Tensor};
+
+/// Few enough that each thread holds little, and enough that a read by column is not all calls.
+const ROWS_PER_READ: usize = 128;
+const ROWS_PER_READ_BY_COLUMN: usize = 1024;
 
 /// The matrix of a linear layer, with a row for each output.
 #[derive(Debug, Clone)]
@@ -18,6 +22,43 @@ impl Linear {
 
     pub fn outputs(&self) -> usize {
         self.parts.iter().map(|part| part.rows).sum()
+    }
+
+    /// None if it is plain, or if its parts differ. It is then held in 16 bits.
+    pub fn packing(&self) -> Option<Packing> {
+        let first = self.parts.first()?.packing();
+        first.filter(|_| self.parts.iter().all(|part| part.packing() == first))
+    }
+
+    /// A multiple of 128.
+    pub fn rows_per_read(&self) -> usize {
+        let is_by_column =
+            self.packing().is_some() && self.parts.iter().any(Tensor::is_stored_by_column);
+        if is_by_column { ROWS_PER_READ_BY_COLUMN } else { ROWS_PER_READ }
+    }
+
+    /// For a matrix that has a [`packing`](Self::packing).
+    pub fn read_packed(&self, first_row: usize, rows: usize) -> Result<PackedRows> {
+        let mut packed = PackedRows::default();
+        for (part, first, rows) in self.pieces(first_row, rows) {
+            packed.append(part.read_packed(first, rows)?);
+        }
+        Ok(packed)
+    }
+
+    /// The parts that hold some of those rows, each with the first of its own and their number.
+    pub fn pieces(
+        &self,
+        first_row: usize,
+        rows: usize,
+    ) -> impl Iterator<Item = (&Tensor, usize, usize)> {
+        let mut start = 0;
+        self.parts.iter().filter_map(move |part| {
+            let own = start..start + part.rows;
+            start = own.end;
+            let shared = own.start.max(first_row)..own.end.min(first_row + rows);
+            (!shared.is_empty()).then(|| (part, shared.start - own.start, shared.len()))
+        })
     }
 }
 

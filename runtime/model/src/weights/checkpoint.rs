@@ -10,13 +10,12 @@ use std::path::{Component, Path};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
+use super::array::Array;
 use super::names::{self, Role};
-use super::source::TensorSource;
-use super::storage::{FileOffset, MXFP4_BLOCK, MXFP4_SUFFIXES, Storage};
-use super::tensor::{Dtype, Encoding, Tensor};
+use super::tensor::Tensor;
 use crate::files::{is_present, read_text, refuse_lfs_pointer};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -28,9 +27,7 @@ const EXCERPT_BYTES: usize = 4096;
 
 struct Entry {
     stored_name: String,
-    file: Arc<File>,
-    data_start: u64,
-    info: TensorInfo,
+    array: Array,
 }
 
 pub struct Checkpoint {
@@ -60,8 +57,16 @@ impl Checkpoint {
                         "the checkpoint has both {other} and {stored_name}, and either could be {name}"
                     );
                 }
-                let file = Arc::clone(&file);
-                entries.insert(name, Entry { stored_name, file, data_start, info: info.clone() });
+                let (start, end) = info.data_offsets;
+                let array = Array {
+                    name: name.clone(),
+                    dtype: info.dtype,
+                    shape: info.shape.clone(),
+                    file: Arc::clone(&file),
+                    offset: data_start + start as u64,
+                    bytes: end - start,
+                };
+                entries.insert(name, Entry { stored_name, array });
             }
         }
         Ok(Self { entries })
@@ -70,13 +75,9 @@ impl Checkpoint {
     /// Each tensor's name, and some bytes from its middle, in the order of the names. Training
     /// changes all of a tensor or none, so this tells checkpoints apart without reading them.
     pub fn excerpts(&self, mut visit: impl FnMut(&str, &[u8])) -> Result<()> {
-        for (name, Entry { file, data_start, info, .. }) in &self.entries {
-            let (start, end) = info.data_offsets;
-            let mut bytes = vec![0; EXCERPT_BYTES.min(end - start)];
-            let offset = data_start + ((start + end - bytes.len()) / 2) as u64;
-            file.read_exact_at(&mut bytes, offset)
-                .with_context(|| format!("cannot read {name}"))?;
-            visit(name, &bytes);
+        for (name, Entry { array, .. }) in &self.entries {
+            let length = EXCERPT_BYTES.min(array.bytes);
+            visit(name, &array.read((array.bytes - length) / 2, length)?);
         }
         Ok(())
     }
@@ -97,26 +98,23 @@ impl Checkpoint {
                     "the checkpoint has the tensor {name}, which is an adapter's; merge the adapter \
                      into the weights"
                 ),
-                Role::Unused => {}
+                Role::Calibration | Role::Unused => {}
             }
         }
         Ok(unused)
     }
 
-    /// The tensor of that name, if it has that shape.
+    /// The plain tensor of that name, if it has that shape.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let dtype = match self.entry(name)?.info.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => bail!("the tensor {name} is {other}; only BF16, F16 and F32 are supported"),
-        };
-        let storage = Storage::Plain(self.offset(name, shape)?);
-        Ok(Tensor::new(name, Encoding::Plain(dtype), shape, storage))
+        Tensor::plain(self.array(name)?.with_shape(shape)?)
     }
 
-    fn entry(&self, name: &str) -> Result<&Entry> {
-        self.entries.get(name).with_context(|| {
+    pub(crate) fn optional_array(&self, name: &str) -> Option<Array> {
+        self.entries.get(name).map(|entry| entry.array.clone())
+    }
+
+    pub(super) fn array(&self, name: &str) -> Result<Array> {
+        self.optional_array(name).with_context(|| {
             let missing = format!("the tensor {name} is missing from the checkpoint");
             // A trainer that saves a wrapped module puts the wrapper's name in front.
             match self.entries.keys().find(|other| other.ends_with(name)) {
@@ -124,44 +122,6 @@ impl Checkpoint {
                 None => missing,
             }
         })
-    }
-
-    fn offset(&self, name: &str, shape: &[usize]) -> Result<FileOffset> {
-        let Entry { file, data_start, info, .. } = self.entry(name)?;
-        ensure!(
-            info.shape == shape,
-            "the tensor {name} has the shape {:?}, but config.json calls for {shape:?}",
-            info.shape
-        );
-        Ok(FileOffset { file: Arc::clone(file), offset: data_start + info.data_offsets.0 as u64 })
-    }
-}
-
-impl TensorSource for Checkpoint {
-    fn contains(&self, name: &str) -> bool {
-        self.entries.contains_key(name)
-    }
-
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.tensor(name, shape)
-    }
-
-    fn mxfp4(&self, name: &str, shape: [usize; 3]) -> Result<Tensor> {
-        let [count, rows, columns] = shape;
-        ensure!(
-            columns % MXFP4_BLOCK == 0,
-            "the {columns} columns of {name} are no whole MXFP4 blocks"
-        );
-        let bytes = |suffix: &str, shape: &[usize]| {
-            let name = format!("{name}{suffix}");
-            let dtype = self.entry(&name)?.info.dtype;
-            ensure!(dtype == safetensors::Dtype::U8, "the tensor {name} is {dtype}, not U8");
-            self.offset(&name, shape)
-        };
-        let blocks =
-            bytes(MXFP4_SUFFIXES[0], &[count, rows, columns / MXFP4_BLOCK, MXFP4_BLOCK / 2])?;
-        let scales = bytes(MXFP4_SUFFIXES[1], &[count, rows, columns / MXFP4_BLOCK])?;
-        Ok(Tensor::new(name, Encoding::Mxfp4, &shape, Storage::Mxfp4 { blocks, scales }))
     }
 }
 

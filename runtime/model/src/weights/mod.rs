@@ -1,12 +1,22 @@
 //! Weights before they are loaded: where they are, and how they are encoded.
 
+mod array;
 mod checkpoint;
+mod encoding;
+mod formats;
+pub mod fp8;
 mod names;
+mod quantize;
+mod random;
+mod scheme;
 mod source;
-mod storage;
+mod stored;
 mod tensor;
 
 pub use checkpoint::{Checkpoint, WEIGHTS_FILE, WEIGHTS_INDEX_FILE, shard_names};
-pub(crate) use names::{EMBEDDING, FINAL_NORM, HEAD, LAYERS};
-pub(crate) use source::{RandomTensors, TensorSource};
-pub use tensor::{Dtype, Encoding, Tensor};
+pub use encoding::{Code, Dtype, Encoding, Groups, PackedRows, Packing, ScaleType};
+pub(crate) use names::{EMBEDDING, FINAL_NORM, HEAD, KEY_SCALES, LAYERS, VALUE_SCALES};
+pub use quantize::Quantization;
+pub(crate) use scheme::Scheme;
+pub(crate) use source::{RandomTensors, StoredTensors, TensorSource};
+pub use tensor::Tensor;

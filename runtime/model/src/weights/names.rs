@@ -24,6 +24,28 @@ const PREFIXES: [(&str, &str); 8] = [
 /// save them.
 const DERIVED: [&str; 4] = ["rotary_emb", "inv_freq", "masked_bias", "_extra_state"];
 
+/// Where each maker keeps the scales of an FP8 cache, within a layer's `self_attn`.
+pub(crate) const KEY_SCALES: [&str; 4] = ["k_scale", "k_proj.k_scale", "attn.k_scale", "kv_scale"];
+pub(crate) const VALUE_SCALES: [&str; 4] =
+    ["v_scale", "v_proj.v_scale", "attn.v_scale", "kv_scale"];
+
+/// They say how to narrow activations or the cache. Activations stay wider here or are scaled as
+/// they come, and the cache's are looked up only if it is narrowed.
+const CALIBRATION: [&str; 12] = [
+    "activation_scale",
+    "input_global_scale",
+    "input_scale",
+    "input_zero_point",
+    "k_scale",
+    "k_zero_point",
+    "kv_scale",
+    "output_scale",
+    "prob_scale",
+    "q_scale",
+    "v_scale",
+    "v_zero_point",
+];
+
 /// What `torch.compile` and distributed training put before every name. `transformers` does not load
 /// such a checkpoint either.
 const TRAINER_PREFIXES: [&str; 2] = ["_orig_mod.", "module."];
@@ -42,6 +64,8 @@ pub(super) enum Role {
     Decoder,
     /// It would change such a module's weights.
     Adapter,
+    /// A scale that a quantizer measured for activations or for the cache.
+    Calibration,
     /// The forward pass has no such module: a vision tower, a trainer's value head, a derived buffer.
     Unused,
 }
@@ -53,7 +77,9 @@ pub(super) fn role(name: &str) -> Role {
     // An adapter's own name follows `lora_A`, and may be anything.
     let mut modules = name.split('.').take_while(|part| !part.starts_with("lora_"));
     let is_vision = |module: &str| module.starts_with("vision") || module == "visual";
-    if modules.any(|module| DERIVED.contains(&module) || is_vision(module)) {
+    if name.rsplit('.').next().is_some_and(|last| CALIBRATION.contains(&last)) {
+        Role::Calibration
+    } else if modules.any(|module| DERIVED.contains(&module) || is_vision(module)) {
         Role::Unused
     } else if name.starts_with(ADAPTER_PREFIX) || name.contains(".lora_") {
         Role::Adapter

@@ -1,35 +1,19 @@
 //! A weight that has not been loaded yet.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use half::{bf16, f16};
+use anyhow::{Result, bail, ensure};
+use half::bf16;
 
-use super::storage::{MXFP4_SUFFIXES, Storage};
+use super::array::Array;
+use super::encoding::{Dtype, Encoding, PackedRows, Packing};
+use super::quantize::Quantization;
+use super::random::Seed;
+use super::stored::{Order, Stored};
 use crate::rank::Shard;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dtype {
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Dtype {
-    pub fn size(self) -> usize {
-        match self {
-            Self::Bf16 | Self::F16 => 2,
-            Self::F32 => 4,
-        }
-    }
-}
-
-/// How a checkpoint stores a weight. It may differ from one weight to the next.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Encoding {
-    Plain(Dtype),
-    Mxfp4,
-}
+/// A weight that is being quantized is held in f32 only this many rows at a time.
+const ROWS_QUANTIZED_AT_ONCE: usize = 128;
 
 /// A vector or a row-major matrix. A vector counts as one row.
 #[derive(Debug, Clone)]
@@ -42,12 +26,28 @@ pub struct Tensor {
     storage: Storage,
     /// The index of its first value in the storage.
     first: usize,
-    /// The storage holds it column by column.
+    /// The storage holds it column by column. Only a plain one can be.
     is_transposed: bool,
 }
 
+/// Where its values come from.
+#[derive(Debug, Clone)]
+enum Storage {
+    Plain(Arc<Array>),
+    Packed(Arc<Stored>),
+    /// In bf16, uniform within `spread` of `centre`.
+    Random {
+        seed: Seed,
+        centre: f32,
+        spread: f32,
+    },
+    RandomPacked(Seed),
+    /// A plain tensor, to be quantized as it is read.
+    Quantized(Arc<Tensor>, Quantization),
+}
+
 impl Tensor {
-    pub(super) fn new(name: &str, encoding: Encoding, shape: &[usize], storage: Storage) -> Self {
+    fn new(name: &str, encoding: Encoding, shape: &[usize], storage: Storage) -> Self {
         let (&columns, rows) = shape.split_last().unwrap_or((&1, &[]));
         Self {
             name: name.to_owned(),
@@ -61,6 +61,16 @@ impl Tensor {
         }
     }
 
+    pub(super) fn plain(array: Array) -> Result<Self> {
+        let array = Arc::new(array);
+        let encoding = Encoding::Plain(array.float_type()?);
+        Ok(Self::new(&array.name, encoding, &array.shape, Storage::Plain(Arc::clone(&array))))
+    }
+
+    pub(super) fn packed(name: &str, shape: &[usize], stored: Stored) -> Self {
+        Self::new(name, Encoding::Packed(stored.packing), shape, Storage::Packed(Arc::new(stored)))
+    }
+
     /// Values in bf16 that follow from the name, of a size that keeps activations near 1: a vector
     /// is taken for a norm's weight, and a matrix keeps the variance of its input.
     pub fn random(name: &str, shape: &[usize]) -> Self {
@@ -71,20 +81,70 @@ impl Tensor {
         Self::uniform(name, shape, centre, spread)
     }
 
+    /// The same for a packed matrix, with random codes, scales and zero points.
+    pub fn random_packed(name: &str, shape: &[usize], mut packing: Packing) -> Self {
+        if let (Some(groups), Some(columns)) = (&mut packing.groups, shape.last()) {
+            groups.size = groups.size.min(columns.next_multiple_of(32));
+        }
+        Self::new(name, Encoding::Packed(packing), shape, Storage::RandomPacked(Seed::of(name)))
+    }
+
     /// Values in bf16 that follow from the name, and lie within `spread` of `centre`.
     pub(crate) fn uniform(name: &str, shape: &[usize], centre: f32, spread: f32) -> Self {
-        let mut hasher = DefaultHasher::new();
-        name.hash(&mut hasher);
-        let seed = hasher.finish() as u32;
-        let storage = Storage::Random { seed, centre, spread };
+        let storage = Storage::Random { seed: Seed::of(name), centre, spread };
         Self::new(name, Encoding::Plain(Dtype::Bf16), shape, storage)
     }
 
-    /// The type of the values that [`read_rows`](Self::read_rows) gives.
-    pub fn dtype(&self) -> Dtype {
+    /// A random matrix in its place. A stack's matrices share their name, and still differ.
+    pub(crate) fn replace_with_random(&mut self, packing: Packing) {
+        let random = Self::random_packed(&self.name, &[self.rows, self.columns], packing);
+        *self = Self { shard: self.shard, first: self.first, ..random };
+    }
+
+    /// A tensor that is packed already stays as it is.
+    pub(crate) fn quantize(&mut self, quantization: Quantization) {
+        if self.packing().is_none() {
+            let storage = Storage::Quantized(Arc::new(self.clone()), quantization);
+            let encoding = Encoding::Packed(quantization.packing());
+            *self = Self {
+                shard: self.shard,
+                ..Self::new(&self.name, encoding, &[self.rows, self.columns], storage)
+            };
+        }
+    }
+
+    pub fn packing(&self) -> Option<Packing> {
         match self.encoding {
-            Encoding::Plain(dtype) => dtype,
-            Encoding::Mxfp4 => Dtype::Bf16,
+            Encoding::Plain(_) => None,
+            Encoding::Packed(packing) => Some(packing),
+        }
+    }
+
+    /// The type of the values that [`read_rows`](Self::read_rows) gives, which holds them exactly.
+    pub fn dtype(&self) -> Dtype {
+        match (self.encoding, &self.storage) {
+            (Encoding::Plain(dtype), _) => dtype,
+            (Encoding::Packed(Packing::MXFP4), Storage::Packed(stored))
+                if stored.row_scales.is_none() =>
+            {
+                Dtype::Bf16
+            }
+            (Encoding::Packed(_), _) => Dtype::F32,
+        }
+    }
+
+    /// What it takes in memory. A plain one has 16 bits for each value.
+    pub fn bytes(&self) -> usize {
+        let plain = self.columns * size_of::<u16>();
+        self.rows
+            .saturating_mul(self.packing().map_or(plain, |packing| packing.row_bytes(self.columns)))
+    }
+
+    /// Whether a read takes a call for each of its columns, however few its rows.
+    pub(crate) fn is_stored_by_column(&self) -> bool {
+        match &self.storage {
+            Storage::Packed(stored) => stored.order != Order::ByRow,
+            _ => self.is_transposed,
         }
     }
 
@@ -106,20 +166,56 @@ impl Tensor {
 
     /// Its names in the checkpoint.
     pub(crate) fn stored_names(&self) -> Vec<String> {
-        match self.encoding {
-            Encoding::Plain(_) => vec![self.name.clone()],
-            Encoding::Mxfp4 => MXFP4_SUFFIXES.map(|suffix| self.name.clone() + suffix).into(),
+        match &self.storage {
+            Storage::Packed(stored) => stored.names(),
+            _ => vec![self.name.clone()],
         }
     }
 
-    /// Fills `bytes` with little-endian values, from the start of `first_row` on. A transposed
-    /// tensor takes a read for each column, so it is best read many rows at a time.
+    /// Fails for a plain tensor. `rows` is not zero.
+    pub fn read_packed(&self, first_row: usize, rows: usize) -> Result<PackedRows> {
+        let first = self.first / self.columns + first_row;
+        match (&self.storage, self.packing()) {
+            (Storage::Packed(stored), _) => stored.read(first..first + rows),
+            (Storage::RandomPacked(seed), Some(packing)) => {
+                Ok(seed.packed(packing, first..first + rows, self.columns))
+            }
+            (Storage::Quantized(plain, quantization), _) => {
+                plain.read_quantized(first, rows, *quantization)
+            }
+            _ => bail!("the tensor {} is not packed", self.name),
+        }
+    }
+
+    fn read_quantized(
+        &self,
+        first_row: usize,
+        rows: usize,
+        quantization: Quantization,
+    ) -> Result<PackedRows> {
+        let mut packed =
+            PackedRows { codes: Vec::with_capacity(rows * self.columns), ..PackedRows::default() };
+        for done in (0..rows).step_by(ROWS_QUANTIZED_AT_ONCE) {
+            let values =
+                self.read_f32(first_row + done, ROWS_QUANTIZED_AT_ONCE.min(rows - done))?;
+            let is_finite = values.iter().fold(true, |all, value| all & value.is_finite());
+            ensure!(is_finite, "the tensor {} holds NaN or an infinity", self.name);
+            values.chunks(self.columns).for_each(|row| quantization.add_row(row, &mut packed));
+        }
+        Ok(packed)
+    }
+
+    /// Fills `bytes` with little-endian values, from the start of `first_row` on. A packed tensor
+    /// gives the weights that it stands for.
     pub fn read_rows(&self, first_row: usize, bytes: &mut [u8]) -> Result<()> {
         let size = self.dtype().size();
-        let read = |first: usize, bytes: &mut [u8]| {
-            self.storage
-                .read(self.first + first, size, bytes)
-                .with_context(|| format!("cannot read the tensor {}", self.name))
+        let read = |first: usize, bytes: &mut [u8]| match self.storage {
+            Storage::Plain(ref array) => array.read_into((self.first + first) * size, bytes),
+            Storage::Random { seed, centre, spread } => {
+                seed.fill(self.first + first, centre, spread, bytes);
+                Ok(())
+            }
+            _ => self.read_decoded(first / self.columns, bytes),
         };
         if !self.is_transposed {
             return read(first_row * self.columns, bytes);
@@ -134,18 +230,31 @@ impl Tensor {
         Ok(())
     }
 
+    fn read_decoded(&self, first_row: usize, bytes: &mut [u8]) -> Result<()> {
+        let dtype = self.dtype();
+        let values = self.read_f32(first_row, bytes.len() / dtype.size() / self.columns)?;
+        for (bytes, value) in bytes.chunks_mut(dtype.size()).zip(values) {
+            match dtype {
+                Dtype::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+                _ => bytes.copy_from_slice(&value.to_le_bytes()),
+            }
+        }
+        Ok(())
+    }
+
     /// Like `read_rows`, widened to f32.
     pub fn read_f32(&self, first_row: usize, rows: usize) -> Result<Vec<f32>> {
-        fn decode<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f32) -> Vec<f32> {
-            bytes.as_chunks().0.iter().map(|&bytes| value(bytes)).collect()
+        match self.encoding {
+            _ if rows == 0 => Ok(Vec::new()),
+            Encoding::Packed(packing) => {
+                Ok(self.read_packed(first_row, rows)?.decode(packing, self.columns))
+            }
+            Encoding::Plain(dtype) => {
+                let mut bytes = vec![0; rows * self.columns * dtype.size()];
+                self.read_rows(first_row, &mut bytes)?;
+                Ok(dtype.widen(&bytes))
+            }
         }
-        let mut bytes = vec![0; rows * self.columns * self.dtype().size()];
-        self.read_rows(first_row, &mut bytes)?;
-        Ok(match self.dtype() {
-            Dtype::Bf16 => decode(&bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            Dtype::F16 => decode(&bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
-            Dtype::F32 => decode(&bytes, f32::from_le_bytes),
-        })
     }
 
     /// Compares with a tensor of the same shape.

@@ -213,8 +213,8 @@ fn what_is_unsupported_or_senseless_is_refused_by_name() {
         (json!({"is_causal": false}), "is_causal"),
         (class("Gemma3ForCausalLM", json!({"rope_parameters": {"rope_type": "x"}})), "layer type"),
         (class("MllamaModel", json!({"text_config": {"model_type": "mllama"}})), "MllamaModel"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
-        (json!({"quantization_config": {"quant_method": "mxfp4"}}), "mxfp4"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
+        (json!({"quantization_config": {"quant_method": "awq", "version": "gemv"}}), "gemv"),
         (
             class(
                 "Llava",

@@ -1,6 +1,7 @@
 //! From a model's files to a model that serves.
 
 mod backend;
+mod configure;
 mod cpu_fit;
 mod defaults;
 mod gpu_fit;
@@ -19,6 +20,7 @@ use tokio::runtime::Handle;
 
 pub use self::backend::Backend;
 use self::backend::Started;
+pub use self::configure::configure;
 pub use self::defaults::{Defaults, REPETITION_PENALTIES};
 use self::origin::Origin;
 pub use self::text_processor::TextProcessor;
@@ -61,7 +63,7 @@ impl Model {
         } else {
             ModelNotFound
         })?;
-        let config = config.with_max_len(args.max_model_len);
+        let config = configure(config, args)?;
         let origin = Origin::open(args.load_format, folder).because(UnsupportedModel)?;
         let plan = origin.plan(&config).because(UnsupportedModel)?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));

@@ -169,10 +169,10 @@ impl<'a> Builder<'a> {
         let table = |name: &str| self.source.tensor(name, &[vocab_size, self.hidden_size]);
         let is_tied = self.config.flag("tie_word_embeddings")?;
         // A tied matrix is usually saved once, under either name.
-        if is_tied && !self.source.contains(&head) {
+        if is_tied && !self.source.has_matrix(HEAD) {
             return Ok((table(&embedding)?.into(), None));
         }
-        if is_tied && !self.source.contains(&embedding) {
+        if is_tied && !self.source.has_matrix(EMBEDDING) {
             return Ok((table(&head)?.into(), None));
         }
         // As in transformers, a head that differs is used even if the config calls it tied.

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use crate::plan::{
-    Attention, Expert, Ffn, Heads, Linear, Mlp, MlpSpec, MoeSpec, Norm, NormSpec, Norms, QkNorm,
-    Rope, Vector,
+    Attention, Expert, Ffn, Heads, KvDtype, KvScales, Linear, Mlp, MlpSpec, MoeSpec, Norm,
+    NormSpec, Norms, QkNorm, Rope, Vector,
 };
 use crate::weights::{Tensor, TensorSource};
 
@@ -87,6 +87,8 @@ impl<'a> Layer<'a> {
             qkv_bias: None,
             qk_norm: None,
             sinks: None,
+            kv_dtype: KvDtype::Auto,
+            kv_scales: KvScales::ONE,
             out: self.output_projection("self_attn.o_proj", self.heads.q_width())?,
             out_bias: None,
         })

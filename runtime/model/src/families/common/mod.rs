@@ -19,8 +19,6 @@ pub(crate) struct Family {
     pub architecture: &'static str,
     /// Its own, and that of a multimodal wrapper whose `text_config` need not name a type.
     pub model_types: &'static [&'static str],
-    /// The values of `quantization_config.quant_method` that it reads.
-    pub quant_methods: &'static [&'static str],
     /// What `transformers` assumes for absent fields, where the [`Builder`] would assume otherwise.
     pub defaults: fn() -> Value,
     pub plan: fn(&Builder) -> Result<ModelPlan>,

@@ -1,0 +1,46 @@
+//! Applies the flags that shape a model's plan to its config.
+
+use anyhow::{Result, ensure};
+use inferrum_model::{Config, KvDtype, LoadError, Quantization};
+
+use crate::cli::{KvCacheDtype, ServeArgs};
+
+pub fn configure(config: Config, args: &ServeArgs) -> Result<Config> {
+    let quantization = match args.quantization.as_deref() {
+        None => None,
+        Some("fp8") => Some(Quantization::Fp8),
+        Some("int8") => Some(Quantization::Int8),
+        Some("int4") => Some(Quantization::Int4),
+        Some(other) => check_names_own_format(other, config.quant_method()).map(|()| None)?,
+    };
+    let kv_dtype = match args.kv_cache_dtype {
+        KvCacheDtype::Auto => KvDtype::Auto,
+        KvCacheDtype::Fp8 => KvDtype::Fp8,
+    };
+    Ok(config
+        .with_max_len(args.max_model_len)
+        .with_quantization(quantization)
+        .with_kv_dtype(kv_dtype))
+}
+
+/// vLLM's other values name a checkpoint's format, with or without a kernel for it.
+fn check_names_own_format(value: &str, quant_method: Option<&str>) -> Result<()> {
+    let formats: &[&str] = match value {
+        "awq_marlin" => &["awq"],
+        "gptq_marlin" => &["gptq"],
+        "moe_wna16" => &["awq", "gptq"],
+        "modelopt_fp4" | "modelopt_mixed" => &["modelopt"],
+        "compressed_tensors" => &["compressed-tensors"],
+        "gpt_oss_mxfp4" => &["mxfp4"],
+        _ => &[value],
+    };
+    ensure!(
+        quant_method.is_some_and(|own| formats.contains(&own)),
+        LoadError::Flag(format!(
+            "--quantization is {value}, but the checkpoint's format is {}; only fp8, int8 and int4 \
+             quantize a checkpoint, and one that is quantized needs no flag",
+            quant_method.unwrap_or("plain")
+        ))
+    );
+    Ok(())
+}
