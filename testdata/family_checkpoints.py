@@ -157,6 +157,10 @@ def write_checkpoint(config: Config, folder: Path) -> None:
         shard_by_tower(folder)
     if "transformers_version" in config:
         write_json(config, folder / "config.json")
+    link_tokenizer(folder)
+
+
+def link_tokenizer(folder: Path) -> None:
     for file in TOKENIZER_FILES:
         (folder / file).symlink_to(Path("../../tiny-llama") / file)
 
