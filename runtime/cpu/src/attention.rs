@@ -7,19 +7,19 @@
 //! Key tiles end at fixed positions, and a masked key adds exactly zero, so a query's result does
 //! not depend on which queries it is tiled with.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x16};
 use inferrum_engine::{BLOCK_SIZE, BlockId, Span, Step};
-use inferrum_model::{AttentionSpec, Heads};
+use inferrum_model::{AttentionSpec, Heads, KvDtype};
 
-use crate::kv_cache::LayerCache;
+use crate::formats::{F16, Fp8, Widen};
+use crate::kv_cache::{LayerCache, Region};
 use crate::memory::Buffer;
 use crate::operations::LoadedAttention;
 use crate::pool::{Disjoint, Pool};
-use crate::simd::{F16, Isa, LANES, accumulate, exp, is_wide, load, store};
+use crate::simd::{Isa, LANES, accumulate, exp, is_wide, load, store};
 
 const TASK_QUERIES: usize = 24;
 const TILE_BLOCKS: usize = 8;
@@ -73,13 +73,20 @@ pub(crate) struct Attention<'a> {
     pub step: &'a Step,
     pub work: &'a [WorkItem],
     pub layer: &'a LoadedAttention,
-    pub cache: LayerCache<'a>,
+    pub region: &'a Region,
     pub qkv: &'a Buffer,
 }
 
 impl Attention<'_> {
     pub fn run(&self, isa: Isa, pool: &mut Pool, out: &mut Buffer) {
-        let LoadedAttention { spec, pages, sinks, .. } = self.layer;
+        match self.layer.spec.kv_dtype {
+            KvDtype::Auto => self.run_on::<F16>(isa, pool, out),
+            KvDtype::Fp8 => self.run_on::<Fp8>(isa, pool, out),
+        }
+    }
+
+    fn run_on<F: Widen>(&self, isa: Isa, pool: &mut Pool, out: &mut Buffer) {
+        let LoadedAttention { spec, pages, sinks, kv_scales, .. } = self.layer;
         let heads = spec.heads;
         let ratio = heads.gqa_ratio();
         let out = Disjoint::new(&mut out.data);
@@ -98,7 +105,7 @@ impl Attention<'_> {
                     out: unsafe { out.part(row * heads.q_width() + column, heads.dim) },
                     hidden: spec.window.map_or(0, |window| visible.saturating_sub(window)),
                     visible,
-                    scale: spec.score_scale,
+                    scale: spec.score_scale * kv_scales.key * F::UNIT,
                     sink: sinks.get(head).copied(),
                     // It is finite, since the query's window may start after the task's first tile.
                     max: f32::MIN,
@@ -106,7 +113,8 @@ impl Attention<'_> {
                 };
             }
             let head = Head {
-                cache: self.cache,
+                cache: self.region.layer::<F>(self.layer),
+                value_scale: kv_scales.value * F::UNIT,
                 kv_head: item.kv_head,
                 first_block: spec.cache().group.first_block(span.cached),
                 table: self.step.cache_groups[pages.group].of_span(item.span),
@@ -133,15 +141,16 @@ struct Query<'a> {
 }
 
 /// One sequence's keys and values, for one layer and KV head.
-struct Head<'a> {
-    cache: LayerCache<'a>,
+struct Head<'a, F: Widen> {
+    cache: LayerCache<'a, F>,
+    value_scale: f32,
     kv_head: usize,
     /// The blocks before this one have left the window, and `table` starts with it.
     first_block: usize,
     table: &'a [BlockId],
 }
 
-impl Head<'_> {
+impl<F: Widen> Head<'_, F> {
     #[inline(always)]
     fn attend<S: Simd>(&self, simd: S, queries: &mut [Query]) {
         queries.iter_mut().for_each(|query| query.out.fill(0.0));
@@ -168,7 +177,7 @@ impl Head<'_> {
         }
         for query in queries {
             let sink = query.sink.map_or(0.0, |sink| (sink - query.max * query.scale).exp());
-            let scale = (query.sum + sink).recip();
+            let scale = self.value_scale / (query.sum + sink);
             query.out.iter_mut().for_each(|value| *value *= scale);
         }
     }
@@ -181,7 +190,7 @@ impl Head<'_> {
         queries: &mut [Query],
         tile: &Range<usize>,
     ) {
-        let &Self { cache, kv_head, first_block, table } = self;
+        let &Self { ref cache, kv_head, first_block, table, .. } = self;
         let first_key = tile.start;
         let queries = &mut queries[..R];
         let keys = queries[R - 1].visible.min(tile.end).saturating_sub(first_key);
@@ -192,13 +201,12 @@ impl Head<'_> {
         let zero = f32x16::splat(simd, 0.0);
 
         let mut scores = [[[0.0; BLOCK_SIZE]; TILE_BLOCKS]; R];
-        let vectors = from_fn(|r| queries[r].vector);
+        let vectors = each(|r| queries[r].vector);
         for first in (0..blocks.len()).step_by(P) {
             // Past the end, the last block is taken again.
-            let panels =
-                from_fn(|p| cache.keys(blocks[(first + p).min(blocks.len() - 1)], kv_head));
+            let panels = each(|p| cache.keys(blocks[(first + p).min(blocks.len() - 1)], kv_head));
             let mut sums = [[zero; P]; R];
-            accumulate::<S, F16, R, P>(simd, &mut sums, vectors, panels);
+            accumulate::<S, F, R, P>(simd, &mut sums, vectors, panels);
             for r in 0..R {
                 for p in 0..P {
                     sums[r][p].store_array(&mut scores[r][first + p]);
@@ -213,7 +221,7 @@ impl Head<'_> {
 
         for first_dim in (0..cache.head_dim).step_by(P * LANES) {
             // Past the end, the last dimensions are taken again.
-            let dims: [_; P] = from_fn(|p| (first_dim + p * LANES).min(cache.head_dim - LANES));
+            let dims: [_; P] = each(|p| (first_dim + p * LANES).min(cache.head_dim - LANES));
             let mut sums = [[zero; P]; R];
             for r in 0..R {
                 for p in 0..P {
@@ -221,11 +229,11 @@ impl Head<'_> {
                 }
             }
             for (index, &block) in blocks.iter().enumerate() {
-                let weights = from_fn(|r| scores[r][index].as_slice());
+                let weights = each(|r| scores[r][index].as_slice());
                 // Slots past the sequence's end hold what the block's last owner left, NaN perhaps.
                 let filled = BLOCK_SIZE.min(keys - index * BLOCK_SIZE);
-                let values = from_fn(|p| &cache.values(block, kv_head, dims[p])[..filled]);
-                accumulate::<S, F16, R, P>(simd, &mut sums, weights, values);
+                let values = each(|p| &cache.values(block, kv_head, dims[p])[..filled]);
+                accumulate::<S, F, R, P>(simd, &mut sums, weights, values);
             }
             for r in 0..R {
                 for p in 0..P {
@@ -262,4 +270,14 @@ impl Query<'_> {
         self.sum = self.sum * decay + sum.reduce_sum();
         decay
     }
+}
+
+/// Like `array::from_fn`, which is not always inlined. A call makes the sums leave their registers.
+#[inline(always)]
+fn each<T: Copy, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
+    let mut items = [item(0); N];
+    for (index, place) in items.iter_mut().enumerate().skip(1) {
+        *place = item(index);
+    }
+    items
 }

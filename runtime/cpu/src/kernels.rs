@@ -7,7 +7,7 @@ use inferrum_model::{Delta, Kernels, MlpSpec, ModelPlan, Rows};
 
 use crate::attention::{Attention, WorkLists};
 use crate::communicator::Communicator;
-use crate::gemm::matmul;
+use crate::gemm::Workspace;
 use crate::kv_cache::KvCache;
 use crate::matrix::Matrix;
 use crate::memory::Buffer;
@@ -25,6 +25,7 @@ pub(crate) struct CpuKernels {
     step: Step,
     isa: Isa,
     pool: Pool,
+    workspace: Workspace,
     attention_work: WorkLists,
     fused_moe: FusedMoe,
     /// The token last sampled for each slot.
@@ -46,10 +47,11 @@ impl CpuKernels {
         let tokens_of_all_ranks = limits.max_num_batched_tokens * communicator.rank.count;
         Ok(Self {
             samples: Vec::new(),
-            cache: KvCache::new(&plan.cache_layout(), limits.num_blocks)?,
+            cache: KvCache::new(plan, limits.num_blocks)?,
             step: Step::default(),
             isa,
             pool,
+            workspace: Workspace::default(),
             attention_work: WorkLists::new(&plan.attention_specs()),
             fused_moe: FusedMoe::new(&plan.moe_specs(), communicator.rank, tokens_of_all_ranks)?,
             last_samples: vec![0; limits.max_num_seqs],
@@ -174,7 +176,7 @@ impl Kernels<Cpu> for CpuKernels {
     fn matmul(&mut self, input: &Buffer, weights: &Matrix, out: &mut Buffer) -> Result<()> {
         let out = out.first_mut(self.rows(input));
         let input = self.used(input);
-        matmul(self.isa, &mut self.pool, input, weights, out);
+        self.workspace.matmul(self.isa, &mut self.pool, input, weights, out);
         Ok(())
     }
 
@@ -198,7 +200,7 @@ impl Kernels<Cpu> for CpuKernels {
         let mut region = cache.region_mut(layer.pages.region);
         for (index, &slot) in step.cache_groups[layer.pages.group].kv_slots.iter().enumerate() {
             let (keys, values) = qkv.row(index)[heads.q_width()..].split_at(heads.kv_width());
-            region.store(layer.pages, heads, slot, keys, values);
+            region.store(layer, slot, keys, values);
         }
         Ok(())
     }
@@ -209,7 +211,7 @@ impl Kernels<Cpu> for CpuKernels {
             step: &self.step,
             work: self.attention_work.of(layer.spec.heads),
             layer,
-            cache: region.layer(layer.pages, layer.spec.heads),
+            region: &region,
             qkv,
         };
         attention.run(self.isa, &mut self.pool, out);

@@ -1,4 +1,4 @@
-//! The paged KV cache, in f16.
+//! The paged KV cache, in f16 or FP8.
 //!
 //! A layer's part of a block holds the keys and then the values of each KV head. They are laid out
 //! as panels of the GEMM kernel, so that attention reads them in place:
@@ -12,10 +12,12 @@ use anyhow::Result;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use inferrum_engine::{BLOCK_SIZE, BlockId};
-use inferrum_model::{CacheLayout, Heads, KvBlocks, KvFormat, LayerPages};
+use inferrum_model::{KvBlocks, KvDtype, KvFormat, ModelPlan, fp8};
 
+use crate::formats::{F16, Fp8, Widen};
 use crate::memory::Pages;
-use crate::simd::{Halves, LANES};
+use crate::operations::LoadedAttention;
+use crate::simd::LANES;
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block's tokens are the lanes of a vector");
 
@@ -25,14 +27,17 @@ const _: () = assert!(BLOCK_SIZE == LANES, "a block's tokens are the lanes of a 
 pub struct KvCache {
     regions: Arc<[RwLock<Region>]>,
     page_bytes: usize,
+    is_fp8: bool,
 }
 
 impl KvCache {
-    pub(crate) fn new(layout: &CacheLayout, num_blocks: usize) -> Result<Self> {
-        let vectors = num_blocks.saturating_mul(layout.page_bytes / size_of::<Halves>());
-        let region = |_| Ok(RwLock::new(Region(Pages::new(vectors)?)));
+    pub(crate) fn new(plan: &ModelPlan, num_blocks: usize) -> Result<Self> {
+        let layout = plan.cache_layout();
+        let bytes = num_blocks.saturating_mul(layout.page_bytes);
+        let region = |_| Ok(RwLock::new(Region(Pages::new(bytes)?)));
         let regions = (0..layout.regions).map(region).collect::<Result<_>>()?;
-        Ok(Self { regions, page_bytes: layout.page_bytes })
+        let is_fp8 = plan.attention_specs().iter().any(|spec| spec.kv_dtype == KvDtype::Fp8);
+        Ok(Self { regions, page_bytes: layout.page_bytes, is_fp8 })
     }
 
     pub(crate) fn region(&self, index: usize) -> RwLockReadGuard<'_, Region> {
@@ -55,7 +60,7 @@ impl KvCache {
 impl KvBlocks for KvCache {
     fn format(&self) -> KvFormat {
         KvFormat {
-            dtype: "f16",
+            dtype: if self.is_fp8 { "fp8" } else { "f16" },
             layout: "cpu-1",
             block_bytes: self.regions.len() * self.page_bytes,
         }
@@ -63,89 +68,113 @@ impl KvBlocks for KvCache {
 
     fn read(&mut self, blocks: &[BlockId], to: &mut [u8]) -> Result<()> {
         for ((region, bytes), to) in self.pages(blocks).zip(to.chunks_mut(self.page_bytes)) {
-            to.copy_from_slice(&bytemuck::cast_slice(&self.region(region).0)[bytes]);
+            to.copy_from_slice(&self.region(region).0[bytes]);
         }
         Ok(())
     }
 
     fn write(&mut self, blocks: &[BlockId], from: &[u8]) -> Result<()> {
         for ((region, bytes), from) in self.pages(blocks).zip(from.chunks(self.page_bytes)) {
-            bytemuck::cast_slice_mut(&mut self.region_mut(region).0)[bytes].copy_from_slice(from);
+            self.region_mut(region).0[bytes].copy_from_slice(from);
         }
         Ok(())
     }
 }
 
 /// A page for every block.
-pub(crate) struct Region(Pages<Halves>);
+pub(crate) struct Region(Pages<u8>);
 
 impl Region {
-    pub fn layer(&self, pages: LayerPages, heads: Heads) -> LayerCache<'_> {
+    /// `F` is the layer's format.
+    pub fn layer<F: Widen>(&self, layer: &LoadedAttention) -> LayerCache<'_, F> {
         LayerCache {
-            vectors: &self.0[pages.offset / size_of::<Halves>()..],
-            stride: pages.stride / size_of::<Halves>(),
-            head_dim: heads.dim,
+            vectors: bytemuck::cast_slice(&self.0[layer.pages.offset..]),
+            stride: layer.pages.stride / size_of::<Vector<F>>(),
+            head_dim: layer.spec.heads.dim,
         }
     }
 
     /// Writes one token's keys and values, for all of a layer's heads.
-    pub fn store(
+    pub fn store(&mut self, layer: &LoadedAttention, slot: u32, keys: &[f32], values: &[f32]) {
+        match layer.spec.kv_dtype {
+            KvDtype::Auto => self.store_as::<F16>(layer, slot, keys, values),
+            KvDtype::Fp8 => self.store_as::<Fp8>(layer, slot, keys, values),
+        }
+    }
+
+    fn store_as<F: Narrow>(
         &mut self,
-        pages: LayerPages,
-        heads: Heads,
+        layer: &LoadedAttention,
         slot: u32,
         keys: &[f32],
         values: &[f32],
     ) {
+        let LoadedAttention { spec, pages, kv_scales, .. } = layer;
+        let dim = spec.heads.dim;
         let block = slot as usize / BLOCK_SIZE;
         let token = slot as usize % BLOCK_SIZE;
-        let start = (block * pages.stride + pages.offset) / size_of::<Halves>();
-        let stored = self.0[start..].chunks_mut(2 * heads.dim);
+        let stored: &mut [Vector<F>] =
+            bytemuck::cast_slice_mut(&mut self.0[block * pages.stride + pages.offset..]);
         for ((head, keys), values) in
-            stored.zip(keys.chunks(heads.dim)).zip(values.chunks(heads.dim))
+            stored.chunks_mut(2 * dim).zip(keys.chunks(dim)).zip(values.chunks(dim))
         {
-            let (key_vectors, value_vectors) = head.split_at_mut(heads.dim);
+            let (key_vectors, value_vectors) = head.split_at_mut(dim);
             for (vectors, keys) in key_vectors.chunks_mut(LANES).zip(keys.as_chunks().0) {
-                vectors.iter_mut().zip(narrow(keys)).for_each(|(vector, key)| vector[token] = key);
+                let keys = F::narrow(keys, kv_scales.key);
+                vectors.iter_mut().zip(keys).for_each(|(vector, key)| vector[token] = key);
             }
             for (panel, values) in value_vectors.chunks_mut(BLOCK_SIZE).zip(values.as_chunks().0) {
-                panel[token] = narrow(values);
+                panel[token] = F::narrow(values, kv_scales.value);
             }
         }
     }
 }
 
+type Vector<F> = [<F as Widen>::Lane; LANES];
+
 /// One layer's keys and values, for reading.
-#[derive(Clone, Copy)]
-pub(crate) struct LayerCache<'a> {
-    vectors: &'a [Halves],
+pub(crate) struct LayerCache<'a, F: Widen> {
+    vectors: &'a [Vector<F>],
     /// The vectors from one block to the next.
     stride: usize,
     pub head_dim: usize,
 }
 
-impl<'a> LayerCache<'a> {
+impl<'a, F: Widen> LayerCache<'a, F> {
     #[inline(always)]
     fn head_start(&self, block: BlockId, head: usize) -> usize {
         block as usize * self.stride + head * 2 * self.head_dim
     }
 
     #[inline(always)]
-    pub fn keys(&self, block: BlockId, head: usize) -> &'a [Halves] {
+    pub fn keys(&self, block: BlockId, head: usize) -> &'a [Vector<F>] {
         &self.vectors[self.head_start(block, head)..][..self.head_dim]
     }
 
     /// The 16 dimensions from `first_dim` on, for each token of the block.
     #[inline(always)]
-    pub fn values(&self, block: BlockId, head: usize, first_dim: usize) -> &'a [Halves] {
+    pub fn values(&self, block: BlockId, head: usize, first_dim: usize) -> &'a [Vector<F>] {
         &self.vectors[self.head_start(block, head) + self.head_dim + first_dim..][..BLOCK_SIZE]
     }
 }
 
-/// Rounds to f16. An outlier saturates, since infinity would turn the whole sequence into NaN.
-fn narrow(values: &[f32; LANES]) -> Halves {
-    let mut halves = [f16::ZERO; LANES];
-    let limit = f16::MAX.to_f32_const();
-    halves.convert_from_f32_slice(&values.map(|value| value.clamp(-limit, limit)));
-    bytemuck::cast(halves)
+/// A format of the cache. An outlier saturates, since infinity would turn the whole sequence into NaN.
+trait Narrow: Widen {
+    fn narrow(values: &[f32; LANES], scale: f32) -> Vector<Self>;
+}
+
+impl Narrow for F16 {
+    /// Only FP8 has scales.
+    fn narrow(values: &[f32; LANES], _: f32) -> Vector<Self> {
+        let mut halves = [f16::ZERO; LANES];
+        let limit = f16::MAX.to_f32_const();
+        halves.convert_from_f32_slice(&values.map(|value| value.clamp(-limit, limit)));
+        bytemuck::cast(halves)
+    }
+}
+
+impl Narrow for Fp8 {
+    fn narrow(values: &[f32; LANES], scale: f32) -> Vector<Self> {
+        values.map(|value| fp8::encode(value / scale))
+    }
 }

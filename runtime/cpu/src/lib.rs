@@ -1,4 +1,4 @@
-//! The CPU back end: 16-bit weights and KV cache, f32 arithmetic, threads and vector kernels.
+//! The CPU back end: 16-bit or packed weights, f32 activations, threads and vector kernels.
 //!
 //! Results are batch-invariant. Every sum has one order, whatever the batch,
 //! the chunking, the tile that the row falls in or the number of threads, so a sequence's logits
@@ -10,6 +10,8 @@ mod allocator;
 mod attention;
 mod communicator;
 mod device;
+mod dot;
+mod formats;
 mod gemm;
 mod kernels;
 mod kv_cache;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use fearless_simd::dispatch;
 use inferrum_model::{MoeSpec, Rank};
 
-use crate::gemm::{Gemm, grouped_matmul};
+use crate::gemm::{Gemm, Workspace};
 use crate::matrix::Matrix;
 use crate::memory::{Buffer, Pages};
 use crate::pool::{Disjoint, Pool};
@@ -53,6 +53,7 @@ pub(crate) struct FusedMoe {
     rows: Pages<f32>,
     gate_up: Pages<f32>,
     activated: Pages<f32>,
+    workspace: Workspace,
 }
 
 impl FusedMoe {
@@ -70,6 +71,7 @@ impl FusedMoe {
             rows: allocate(|spec| spec.hidden_size)?,
             gate_up: allocate(|spec| 2 * spec.expert.intermediate_size)?,
             activated: allocate(|spec| spec.expert.intermediate_size)?,
+            workspace: Workspace::default(),
         })
     }
 
@@ -109,7 +111,7 @@ impl FusedMoe {
         input: &Buffer,
         out: &mut [f32],
     ) {
-        let Self { assignments, by_row, rows, gate_up, activated, .. } = self;
+        let Self { assignments, by_row, rows, gate_up, activated, workspace, .. } = self;
         let LoadedMoe { spec, experts, .. } = moe;
         let hidden = spec.hidden_size;
         let inner = spec.expert.intermediate_size;
@@ -121,7 +123,7 @@ impl FusedMoe {
             row.copy_from_slice(input.row(assignments[index].row));
         });
         let weights = |expert: usize| &experts[expert].gate_up;
-        grouped_matmul(isa, pool, &gemms(assignments, weights, rows, gate_up));
+        workspace.grouped_matmul(isa, pool, &gemms(assignments, weights, rows, gate_up));
 
         let projected = Disjoint::new(gate_up);
         pool.for_each_row(activated, inner, |index, out| {
@@ -131,7 +133,7 @@ impl FusedMoe {
             dispatch!(isa.level, simd => rowwise::activate(simd, spec.expert.activation, gate_up, out));
         });
         let weights = |expert: usize| &experts[expert].down;
-        grouped_matmul(isa, pool, &gemms(assignments, weights, activated, rows));
+        workspace.grouped_matmul(isa, pool, &gemms(assignments, weights, activated, rows));
 
         pool.for_each_row(out, hidden, |row, out| {
             out.fill(0.0);

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use inferrum_engine::Limits;
 use inferrum_model::{
-    Attention, AttentionSpec, Backend, LayerPages, Linear, LoadError, Loader, ModelPlan, Moe, Norm,
-    Rank, Rows, Vector,
+    Attention, AttentionSpec, Backend, KvScales, LayerPages, Linear, LoadError, Loader, ModelPlan,
+    Moe, Norm, Rank, Rows, Vector,
 };
 
 use crate::matrix::Matrix;
@@ -32,6 +32,7 @@ pub(crate) struct LoadedNorm {
 pub(crate) struct LoadedAttention {
     pub spec: AttentionSpec,
     pub pages: LayerPages,
+    pub kv_scales: KvScales,
     /// Each of these is empty if the layer has none.
     pub qkv_bias: Vec<f32>,
     pub qk_norm_weights: Vec<f32>,
@@ -77,6 +78,7 @@ impl Loader<Cpu> for CpuLoader<'_> {
         Ok(LoadedAttention {
             spec: attention.spec(),
             pages,
+            kv_scales: attention.kv_scales,
             qkv_bias: read_or_empty(attention.qkv_bias.as_ref())?,
             qk_norm_weights: read_or_empty(attention.qk_norm.as_ref().map(|norm| &norm.weights))?,
             sinks: read_or_empty(attention.sinks.as_ref())?,

@@ -9,8 +9,8 @@ mod relay;
 pub use hub::Hub;
 pub use json::{edit_json, read_json, with};
 pub use models::{
-    FAMILIES, GRANITE, SHARDS, SMOLLM2, copy_of, copy_of_tiny_model, downloaded, files_in,
-    model_cache, real_model, testdata, walk,
+    FAMILIES, GRANITE, QUANTIZED, SHARDS, SMOLLM2, copy_of, copy_of_tiny_model, downloaded,
+    files_in, model_cache, real_model, testdata, walk,
 };
 pub use process::{eventually, printed_folder, with_mounts};
 pub use relay::{Relay, Traffic};

@@ -25,6 +25,27 @@ pub const FAMILIES: [&str; 16] = [
     "mistral3",
 ];
 
+/// The folders of testdata/quantized.
+pub const QUANTIZED: [&str; 17] = [
+    "awq",
+    "ct-fp8-block",
+    "ct-fp8-channel-kv",
+    "ct-int4",
+    "ct-int4-asym-moe",
+    "ct-int8",
+    "ct-mixed",
+    "ct-mxfp4",
+    "ct-nvfp4",
+    "fp8-block",
+    "fp8-block-moe",
+    "fp8-tensor",
+    "fp8-tensor-mistral",
+    "gptq-int4",
+    "gptq-int8",
+    "modelopt-fp8-kv",
+    "modelopt-nvfp4",
+];
+
 /// The weight files of testdata/tiny-llama.
 pub const SHARDS: [&str; 2] =
     ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];

@@ -10,7 +10,8 @@ use inferrum_cpu::{Executor, Isa};
 use inferrum_engine::{
     BlockId, BlockTable, CacheGroup, Input, Limits, LogitRow, Sampling, Step, TokenId,
 };
-use inferrum_model::ModelPlan;
+use inferrum_model::{Checkpoint, Config, KvDtype, ModelPlan};
+use inferrum_testing::{QUANTIZED, testdata};
 use safetensors::Dtype;
 
 use crate::oracle::Oracle;
@@ -97,6 +98,23 @@ fn neither_chunking_nor_threads_change_a_bit() {
             let whole = run(1, LENGTH);
             for (threads, chunk) in [(3, LENGTH), (1, 1), (2, 2), (2, 5), (3, 16), (2, 127)] {
                 assert!(run(threads, chunk) == whole, "{}, chunks of {chunk}", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn nor_do_they_with_packed_weights_and_an_fp8_cache() {
+    let tokens = Vec::from_iter((0..40).map(|index| index * 37 % 256));
+    for name in QUANTIZED {
+        let folder = testdata("quantized").join(name);
+        let config = Config::load(&folder).unwrap().with_kv_dtype(KvDtype::Fp8);
+        let plan = config.plan(&Checkpoint::open(&folder).unwrap()).unwrap();
+        for isa in Isa::available() {
+            let run = |threads, chunk| bits(logits(&mut load(&plan, isa, threads), &tokens, chunk));
+            let whole = run(1, LENGTH);
+            for (threads, chunk) in [(1, 1), (2, 2), (3, 15)] {
+                assert!(run(threads, chunk) == whole, "{name}, {}, chunks of {chunk}", isa.name());
             }
         }
     }

@@ -133,6 +133,7 @@ impl ModelPlan {
     /// Leaves routers as they are, and an embedding unless it is the head too: a step reads only a
     /// few of its rows.
     pub(crate) fn quantize(&mut self, quantization: Quantization) {
+        self.kv_choices.push(format!("quantization={quantization:?}").to_lowercase());
         self.projections_mut().for_each(|tensor| tensor.quantize(quantization));
         if let Some(quantization) = quantization.of_the_head() {
             let head = self.head.as_mut().unwrap_or(&mut self.embedding);

@@ -68,6 +68,9 @@ impl Module<'_> {
         stored.is_biased = is_8_bit;
         stored.checked.extend(self.optional("weight_shape").map(|shape| shape.name));
         self.check_group_order(&mut stored, "weight_g_idx")?;
+        if self.configured_groups().is_some_and(|groups| groups.has_zero_points) {
+            self.required("weight_zero_point")?;
+        }
         match (self.optional("weight_zero_point"), &mut stored.packing.groups) {
             (Some(zero_points), Some(groups)) if !is_8_bit && zero_points.dtype == I32 => {
                 let shape = [self.rows.div_ceil(8), self.columns.div_ceil(groups.size)];
@@ -139,7 +142,11 @@ impl Module<'_> {
         let matrices: usize = self.stack.iter().product();
         let is_by_row =
             [self.shape(&[self.rows]), self.shape(&[self.rows, 1])].contains(&scales.shape);
-        if code != Code::Int4 && (is_by_row || [1, matrices].contains(&scales.len())) {
+        // A matrix of one block is held as its larger neighbours are, so that they can be fused.
+        let has_blocks = self.configured_groups().is_some_and(|groups| groups.block_rows > 1);
+        let is_one_block = has_blocks && scales.shape == self.shape(&[1, 1]);
+        let is_by_matrix = [1, matrices].contains(&scales.len()) && !is_one_block;
+        if code != Code::Int4 && (is_by_row || is_by_matrix) {
             let row_scales = Some(self.row_scales(scales)?);
             return Ok(Stored { row_scales, ..self.stored(codes, Packing { code, groups: None }) });
         }
@@ -226,6 +233,10 @@ impl Module<'_> {
         );
         stored.checked.push(index.name);
         Ok(())
+    }
+
+    fn configured_groups(&self) -> Option<Groups> {
+        self.scheme.packing_of(self.name)?.groups
     }
 
     fn stored(&self, codes: Array, packing: Packing) -> Stored {

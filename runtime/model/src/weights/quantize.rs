@@ -8,6 +8,8 @@ use super::fp8;
 const GROUP: usize = 32;
 /// Sums are kept in this many parts, which lets the compiler use vectors.
 const LANES: usize = 8;
+/// Adding it rounds to an integer, which lands in the low bits of the mantissa.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 const INT8_MAX: f32 = 127.0;
 /// Where the largest weight of a group may land, in steps of an int4. From 8 on it is clipped.
 const INT4_REACHES: [f32; 7] = [7.1, 7.4, 7.7, 8.0, 8.3, 8.6, 8.9];
@@ -21,6 +23,15 @@ pub enum Quantization {
 }
 
 impl Quantization {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "fp8" => Some(Self::Fp8),
+            "int8" => Some(Self::Int8),
+            "int4" => Some(Self::Int4),
+            _ => None,
+        }
+    }
+
     pub fn packing(self) -> Packing {
         let groups = Some(Groups::of(GROUP, ScaleType::Float(Dtype::F16)));
         match self {
@@ -49,7 +60,10 @@ impl Quantization {
         out.row_scales.push(largest);
         for weights in row.chunks(GROUP) {
             let mut group = [0.0; GROUP];
-            group.iter_mut().zip(weights).for_each(|(scaled, weight)| *scaled = weight / largest);
+            group[..weights.len()].copy_from_slice(weights);
+            for weight in &mut group {
+                *weight /= largest;
+            }
             let (scale, codes) = if self == Self::Int8 { int8(&group) } else { int4(&group) };
             out.group_scales.extend(scale.to_le_bytes());
             out.codes.extend_from_slice(&codes[..weights.len()]);
@@ -59,10 +73,7 @@ impl Quantization {
 
 fn int8(group: &[f32; GROUP]) -> (f16, [u8; GROUP]) {
     let scale = f16::from_f32(largest_magnitude(group) / INT8_MAX);
-    (
-        scale,
-        steps(group, reciprocal(scale.to_f32()), -INT8_MAX, INT8_MAX).map(|step| step as i8 as u8),
-    )
+    (scale, codes(&steps(group, reciprocal(scale.to_f32()), -INT8_MAX, INT8_MAX), 0))
 }
 
 /// The codes run from -8 to 7, so the scale takes the sign that gives the largest weight the longer
@@ -82,19 +93,26 @@ fn int4(group: &[f32; GROUP]) -> (f16, [u8; GROUP]) {
     }
     let scale = f16::from_f32(best.0);
     let steps = steps(group, reciprocal(scale.to_f32()), -8.0, 7.0);
-    (scale, steps.map(|step| (step + f32::from(Code::INT4_ZERO)) as u8))
+    (scale, codes(&steps, Code::INT4_ZERO))
 }
 
 /// Each weight times `factor`, rounded to a whole number from `min` to `max`.
 #[inline]
 fn steps(group: &[f32; GROUP], factor: f32, min: f32, max: f32) -> [f32; GROUP] {
-    /// Adding it rounds to an integer, on any processor and in vectors.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
     let mut steps = [0.0; GROUP];
     for (step, weight) in steps.iter_mut().zip(group) {
         *step = (weight * factor).clamp(min, max) + ROUNDER - ROUNDER;
     }
     steps
+}
+
+#[inline]
+fn codes(steps: &[f32; GROUP], zero_point: u8) -> [u8; GROUP] {
+    let mut codes = [0; GROUP];
+    for (code, step) in codes.iter_mut().zip(steps) {
+        *code = ((step + ROUNDER).to_bits() as u8).wrapping_add(zero_point);
+    }
+    codes
 }
 
 #[inline]

@@ -6,13 +6,10 @@ use inferrum_model::{Config, KvDtype, LoadError, Quantization};
 use crate::cli::{KvCacheDtype, ServeArgs};
 
 pub fn configure(config: Config, args: &ServeArgs) -> Result<Config> {
-    let quantization = match args.quantization.as_deref() {
-        None => None,
-        Some("fp8") => Some(Quantization::Fp8),
-        Some("int8") => Some(Quantization::Int8),
-        Some("int4") => Some(Quantization::Int4),
-        Some(other) => check_names_own_format(other, config.quant_method()).map(|()| None)?,
-    };
+    let quantization = args.quantization.as_deref().and_then(Quantization::named);
+    if let (Some(other), None) = (&args.quantization, quantization) {
+        check_names_own_format(other, config.quant_method())?;
+    }
     let kv_dtype = match args.kv_cache_dtype {
         KvCacheDtype::Auto => KvDtype::Auto,
         KvCacheDtype::Fp8 => KvDtype::Fp8,

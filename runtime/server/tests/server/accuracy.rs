@@ -9,7 +9,7 @@ use crate::support::{
     testdata, with,
 };
 
-const MAX_MEAN_ERROR_NATS: f64 = 0.003;
+pub const MAX_MEAN_ERROR_NATS: f64 = 0.003;
 /// A GPU rounds activations to bf16.
 const MAX_MEAN_PROMPT_ERROR_NATS_ON_A_GPU: f64 = 0.02;
 
@@ -49,6 +49,26 @@ fn compare(server: &Server, reference: &str) {
     let max = errors.iter().copied().fold(0.0, f64::max);
     println!("{reference}: {} tokens, mean error {mean:.5} nats, largest {max:.5}", errors.len());
     assert!(mean <= MAX_MEAN_ERROR_NATS);
+}
+
+/// In nats, when the server scores the reference's own replies, so that one error leads to no other.
+pub fn mean_prompt_error(server: &Server, model: &str) -> f64 {
+    let reference = read_json(&testdata(model).join("reference.json"));
+    let mut errors = Vec::new();
+    for case in reference["cases"].as_array().unwrap() {
+        let [prompt, tokens] = ["prompt_ids", "tokens"].map(|name| case[name].as_array().unwrap());
+        let request = json!({"prompt": ([&prompt[..], tokens].concat()), "echo": true, "logprobs": 0, "max_tokens": 0});
+        let reply = server.reply(COMPLETIONS, &request);
+        let got = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
+        assert_eq!(got.len(), prompt.len() + tokens.len());
+        let pairs = got[prompt.len()..].iter().zip(case["logprobs"].as_array().unwrap());
+        errors.extend(
+            pairs.map(|(got, wanted)| (got.as_f64().unwrap() - wanted.as_f64().unwrap()).abs()),
+        );
+    }
+    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+    println!("{model}: {} tokens, mean error {mean:.5} nats", errors.len());
+    mean
 }
 
 #[test]
@@ -104,22 +124,8 @@ fn granite_answers_as_transformers_does_on_one_two_and_three_ranks() {
 
 on_both_back_ends!(a_prompts_own_logprobs_are_those_of_transformers);
 fn a_prompts_own_logprobs_are_those_of_transformers(back_end: BackEnd) {
-    let reference = read_json(&testdata("families/qwen3/reference.json"));
-    let server = &back_end.start(&testdata("families/qwen3"), &["--max-num-seqs=5"]);
-    let mut errors = Vec::new();
-    for case in reference["cases"].as_array().unwrap() {
-        let [prompt, tokens] = ["prompt_ids", "tokens"].map(|name| case[name].as_array().unwrap());
-        let request = json!({"prompt": ([&prompt[..], tokens].concat()), "echo": true, "logprobs": 0, "max_tokens": 0});
-        let reply = server.reply(COMPLETIONS, &request);
-        let got = reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
-        assert_eq!(got.len(), prompt.len() + tokens.len());
-        let pairs = got[prompt.len()..].iter().zip(case["logprobs"].as_array().unwrap());
-        errors.extend(
-            pairs.map(|(got, wanted)| (got.as_f64().unwrap() - wanted.as_f64().unwrap()).abs()),
-        );
-    }
-    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
-    println!("{} tokens, mean error {mean:.5} nats", errors.len());
+    let server = back_end.start(&testdata("families/qwen3"), &["--max-num-seqs=5"]);
+    let mean = mean_prompt_error(&server, "families/qwen3");
     let bound = match back_end {
         BackEnd::Cpu => MAX_MEAN_ERROR_NATS,
         BackEnd::Emulator(_) => MAX_MEAN_PROMPT_ERROR_NATS_ON_A_GPU,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    CHAT, COMPLETIONS, FAMILIES, Server, eventually, failure, inferrum, testdata, with,
+    CHAT, COMPLETIONS, FAMILIES, QUANTIZED, Server, eventually, failure, inferrum, testdata, with,
 };
 
 const DUMMY: &str = "--load-format=dummy";
@@ -28,9 +28,10 @@ fn choice(server: &Server, request: &Value) -> Value {
 }
 
 #[test]
-fn every_family_serves_token_ids_from_its_config_alone() {
-    for family in FAMILIES {
-        let model = only_config_of(&format!("families/{family}"));
+fn every_family_and_format_serves_token_ids_from_its_config_alone() {
+    let families = FAMILIES.map(|name| format!("families/{name}"));
+    for family in families.into_iter().chain(QUANTIZED.map(|name| format!("quantized/{name}"))) {
+        let model = only_config_of(&family);
         let server = Server::start(model.path(), &[DUMMY]);
         let request = greedy([1, 2, 3]);
         let whole = choice(&server, &request);

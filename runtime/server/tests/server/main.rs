@@ -39,6 +39,7 @@ mod metrics;
 mod misbehaving;
 mod outcomes;
 mod prefill;
+mod quantized;
 mod ranks;
 mod refusals;
 mod rules;

@@ -1,19 +1,19 @@
-//! Weight matrices, packed for the GEMM kernel.
+//! The layout of a 16-bit matrix.
 //!
-//! Thirty-two outputs make a strip, which holds one cache line of weights for each input, so a
-//! GEMM reads memory in one straight line. Each half of a line belongs to one of the strip's two
-//! panels. The last strip is filled up with zeros.
+//! Thirty-two outputs make a strip, which holds one cache line of weights for each input. Each half
+//! of a line belongs to one of the strip's two panels. The last strip is filled up with zeros.
 
 use std::array::from_fn;
 use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 use half::f16;
-use inferrum_model::{Dtype, Linear, Tensor};
+use inferrum_model::{Dtype, Linear};
 
+use crate::formats::{Bf16, F16, Format, Halves};
 use crate::memory::{Arena, Pages};
 use crate::pool::Pool;
-use crate::simd::{Bf16, F16, Format, Halves, LANES};
+use crate::simd::LANES;
 
 pub(crate) const STRIP_PANELS: usize = 2;
 pub(crate) const STRIP_WIDTH: usize = STRIP_PANELS * LANES;
@@ -24,24 +24,23 @@ pub(crate) type Line = [Halves; STRIP_PANELS];
 /// A tensor that is stored transposed takes a read for each column, however few its rows.
 const STRIPS_A_READ: usize = 4;
 
-pub struct Matrix {
-    pub(crate) outputs: usize,
-    pub(crate) inputs: usize,
+pub(crate) struct Strips {
+    inputs: usize,
     /// Otherwise f16, which is also what f32 checkpoints are rounded to.
-    pub(crate) is_bf16: bool,
+    pub is_bf16: bool,
     lines: Pages<Line>,
 }
 
-impl Matrix {
-    pub(crate) fn load(pool: &mut Pool, arena: &mut Arena, linear: &Linear) -> Result<Self> {
+impl Strips {
+    pub fn load(pool: &mut Pool, arena: &mut Arena, linear: &Linear) -> Result<Self> {
         let is_bf16 = linear.parts.iter().all(|part| part.dtype() == Dtype::Bf16);
         Self::pack(pool, arena, linear.outputs(), linear.inputs(), is_bf16, |first, bits| {
-            read_stacked(&linear.parts, is_bf16, first, bits)
+            read_stacked(linear, is_bf16, first, bits)
         })
     }
 
     /// `read` fills its buffer with whole rows of the unpacked matrix, from the given one on.
-    pub(crate) fn pack(
+    pub fn pack(
         pool: &mut Pool,
         arena: &mut Arena,
         outputs: usize,
@@ -62,16 +61,15 @@ impl Matrix {
                 transpose(rows, strip);
             }
         });
-        failure.into_inner().map_or(Ok(Self { outputs, inputs, is_bf16, lines }), Err)
+        failure.into_inner().map_or(Ok(Self { inputs, is_bf16, lines }), Err)
     }
 
     #[inline(always)]
-    pub(crate) fn strip(&self, index: usize) -> &[Line] {
+    pub fn strip(&self, index: usize) -> &[Line] {
         &self.lines[index * self.inputs..][..self.inputs]
     }
 
-    /// Unpacks one output's weights. That is how a tied embedding is held only once.
-    pub(crate) fn copy_row(&self, row: usize, out: &mut [f32]) {
+    pub fn copy_row(&self, row: usize, out: &mut [f32]) {
         fn copy<F: Format>(strip: &[Line], column: usize, out: &mut [f32]) {
             for (value, line) in out.iter_mut().zip(strip) {
                 *value = F::to_f32(line[column / LANES][F::index(column % LANES)]);
@@ -101,15 +99,14 @@ fn transpose<F: Format>(rows: &[u16], strip: &mut [Line]) {
     }
 }
 
-/// Reads rows of the matrix that `parts` make when stacked, from row `first` on.
+/// Reads rows of the matrix that a layer's parts make when stacked, from `first_row` on.
 fn read_stacked(
-    parts: &[Tensor],
+    linear: &Linear,
     as_bf16: bool,
-    mut first: usize,
+    first_row: usize,
     mut out: &mut [u16],
 ) -> Result<()> {
-    for part in parts {
-        let rows = part.rows.saturating_sub(first).min(out.len() / part.columns);
+    for (part, first, rows) in linear.pieces(first_row, out.len() / linear.inputs()) {
         let (bits, rest) = out.split_at_mut(rows * part.columns);
         if as_bf16 || part.dtype() == Dtype::F16 {
             const { assert!(cfg!(target_endian = "little")) };
@@ -121,7 +118,6 @@ fn read_stacked(
                 *bits = narrow.to_bits();
             }
         }
-        first = first.saturating_sub(part.rows);
         out = rest;
     }
     Ok(())

@@ -1,11 +1,5 @@
-//! The GEMM of f32 activations and packed 16-bit weights.
-//!
-//! A task takes a run of strips. It takes each, while that is in its core's cache, down a block of
-//! rows, in tiles of as many sums as the registers hold: 6 rows by 1 panel with AVX2 and NEON, 8
-//! by 2 with AVX-512. Three rows or fewer take both panels at once, to hide the FMA's latency.
-//!
-//! Meanwhile it prefetches the next strip at an even pace, so memory and arithmetic work at the
-//! same time whatever the number of rows.
+//! The GEMM of a 16-bit matrix, in tiles of 6 rows by 1 panel with AVX2 and NEON, and of 8 by 2
+//! with AVX-512. Three rows or fewer take both panels at once, to hide the FMA's latency.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -13,72 +7,44 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{dispatch, f32x16};
 
-use crate::matrix::{Line, Matrix, STRIP_PANELS, STRIP_WIDTH};
-use crate::pool::{Disjoint, Pool};
-use crate::simd::{Bf16, F16, Format, Isa, LANES, is_wide, prefetch, store};
+use super::{Gemm, Prefetcher, row_blocks};
+use crate::formats::{Bf16, F16, Format};
+use crate::matrix::{Line, STRIP_PANELS, STRIP_WIDTH, Strips};
+use crate::simd::{Isa, LANES, is_wide, store};
 
-/// Of activations in one block of rows, which should stay in the second-level cache.
-const BLOCK_BYTES: usize = 384 << 10;
-
-/// `out = input · weightsᵀ`, for as many rows as `input` has.
-pub(crate) struct Gemm<'a> {
-    pub input: &'a [f32],
-    pub weights: &'a Matrix,
-    pub out: Disjoint<'a, f32>,
-}
-
-pub(crate) fn matmul(isa: Isa, pool: &mut Pool, input: &[f32], weights: &Matrix, out: &mut [f32]) {
-    if input.is_empty() {
-        return;
+/// `share` picks this task's from a number of strips.
+pub(super) fn multiply(
+    isa: Isa,
+    gemm: &Gemm,
+    weights: &Strips,
+    share: impl Fn(usize) -> Range<usize>,
+) {
+    let task = Task { gemm, weights, strips: share(gemm.weights.outputs.div_ceil(STRIP_WIDTH)) };
+    if weights.is_bf16 {
+        dispatch!(isa.level, simd => task.run::<_, Bf16>(simd, is_wide(simd)));
+    } else {
+        dispatch!(isa.level, simd => task.run::<_, F16>(simd, is_wide(simd)));
     }
-    grouped_matmul(isa, pool, &[Gemm { input, weights, out: Disjoint::new(out) }]);
 }
 
-/// Runs several GEMMs in one parallel region, since each may be too small for a region of its own.
-pub(crate) fn grouped_matmul(isa: Isa, pool: &mut Pool, gemms: &[Gemm]) {
-    // Prefetching starts anew in each task, so a single GEMM has just one for each thread. Several
-    // differ in size, and need more to come out even.
-    let tasks = pool.threads() * if gemms.len() > 1 { 4 } else { 1 };
-    let parts = tasks.div_ceil(gemms.len().max(1));
-    pool.run(gemms.len() * parts, |task| {
-        let gemm = &gemms[task / parts];
-        let part = task % parts;
-        let count = gemm.weights.outputs.div_ceil(STRIP_WIDTH);
-        let strips = count * part / parts..count * (part + 1) / parts;
-        if gemm.weights.is_bf16 {
-            dispatch!(isa.level, simd => gemm.multiply::<_, Bf16>(simd, is_wide(simd), strips));
-        } else {
-            dispatch!(isa.level, simd => gemm.multiply::<_, F16>(simd, is_wide(simd), strips));
-        }
-    });
+struct Task<'a> {
+    gemm: &'a Gemm<'a>,
+    weights: &'a Strips,
+    strips: Range<usize>,
 }
 
-/// Moves through the next strip while the tiles pass over this one. Asking for a line twice is far
-/// from free, so each pass takes only its share.
-struct Prefetcher {
-    next: *const Line,
-    /// A line is asked for at each input whose index has none of these bits.
-    pace: usize,
-}
-
-impl Gemm<'_> {
+impl Task<'_> {
     #[inline(always)]
-    fn multiply<S: Simd, F: Format>(&self, simd: S, wide: bool, strips: Range<usize>) {
-        let weights = self.weights;
+    fn run<S: Simd, F: Format>(&self, simd: S, wide: bool) {
+        let Gemm { input, weights, .. } = self.gemm;
         let tile_rows = if wide { 8 } else { 6 };
-        let rows = self.input.len() / weights.inputs;
-        let blocks = size_of_val(self.input).div_ceil(BLOCK_BYTES).max(1);
-        let block = rows.div_ceil(blocks).max(1).next_multiple_of(tile_rows);
-        for first in (0..rows).step_by(block) {
-            let end = rows.min(first + block);
+        let blocks = row_blocks(input.len() / weights.inputs, size_of_val(*input), tile_rows);
+        for Range { start: first, end } in blocks {
             let passes =
                 (end - first).div_ceil(tile_rows) * if wide || end - first <= 3 { 1 } else { 2 };
-            for strip in strips.clone() {
-                let is_last = strip + 1 == strips.end;
-                let mut prefetcher = Prefetcher {
-                    next: weights.strip(strip + usize::from(!is_last)).as_ptr(),
-                    pace: if is_last { usize::MAX } else { (1 << passes.ilog2()) - 1 },
-                };
+            for strip in self.strips.clone() {
+                let next = (strip + 1 < self.strips.end).then(|| self.weights.strip(strip + 1));
+                let mut prefetcher = Prefetcher::new(next.map(|next| next.as_ptr().cast()), passes);
                 let mut row = first;
                 while row < end {
                     let at = (row, strip);
@@ -108,32 +74,30 @@ impl Gemm<'_> {
         (first_row, strip): (usize, usize),
         prefetcher: &mut Prefetcher,
     ) -> usize {
-        let &Matrix { inputs, outputs, .. } = self.weights;
+        let Gemm { input, weights, out } = self.gemm;
+        let (inputs, outputs) = (weights.inputs, weights.outputs);
         // Unless the rows are opaque, the compiler works out each one's address from the last, in
         // the loop. Cutting all slices to one length lets it drop the bounds checks.
         let lines = &self.weights.strip(strip)[..inputs];
-        let mut rows = [self.input; R];
+        let mut rows = [*input; R];
         for (row, values) in (first_row..).zip(&mut rows) {
             *values = &black_box(&values[row * inputs..])[..inputs];
         }
         for first_panel in (0..STRIP_PANELS).step_by(P) {
             let mut tile = Tile::<S, R, P>::new(simd, first_panel);
-            let Prefetcher { mut next, pace } = *prefetcher;
+            let mut ahead = *prefetcher;
             for k in 0..inputs {
-                if k & pace == 0 {
-                    prefetch(next.cast());
-                    next = next.wrapping_add(1);
-                }
+                ahead.at_step(k, 1);
                 tile.add::<F>(&lines[k], |r| rows[r][k]);
             }
-            prefetcher.next = next;
+            *prefetcher = ahead;
             for (row, sums) in (first_row..).zip(tile.sums) {
                 let sums = if tile.is_paired() { F::untangle(sums) } else { sums };
                 for (panel, &sum) in (first_panel..).zip(&sums[..P]) {
                     let column = outputs.min(strip * STRIP_WIDTH + panel * LANES);
                     let width = LANES.min(outputs - column);
                     // SAFETY: these columns belong to this strip, which only this task computes.
-                    store(sum, unsafe { self.out.part(row * outputs + column, width) });
+                    store(sum, unsafe { out.part(row * outputs + column, width) });
                 }
             }
         }
@@ -187,7 +151,10 @@ mod tests {
     use half::{bf16, f16};
 
     use super::*;
+    use crate::gemm::Workspace;
+    use crate::matrix::{Layout, Matrix};
     use crate::memory::Arena;
+    use crate::pool::{Disjoint, Pool};
 
     /// Multiples of 1/64 in [-1, 1): their gemms and sums are exact in every format.
     fn values(count: usize, seed: usize) -> Vec<f32> {
@@ -203,7 +170,7 @@ mod tests {
         {
             for (outputs, inputs) in sizes {
                 let weights = values(outputs * inputs, 1);
-                let matrix = Matrix::pack(
+                let strips = Strips::pack(
                     &mut pool,
                     &mut Arena::default(),
                     outputs,
@@ -217,11 +184,12 @@ mod tests {
                         Ok(())
                     },
                 );
-                let matrix = matrix.unwrap();
+                let matrix = Matrix { outputs, inputs, layout: Layout::Plain(strips.unwrap()) };
+                let Layout::Plain(strips) = &matrix.layout else { unreachable!() };
                 for rows in (0..=18).chain([29, 800]) {
                     let input = values(rows * inputs, 2);
                     let mut out = vec![f32::NAN; rows * outputs];
-                    matmul(isa, &mut pool, &input, &matrix, &mut out);
+                    Workspace::default().matmul(isa, &mut pool, &input, &matrix, &mut out);
                     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
                     let wanted: Vec<f32> = input
                         .chunks(inputs)
@@ -233,12 +201,13 @@ mod tests {
                     out.fill(f32::NAN);
                     let gemm =
                         Gemm { input: &input, weights: &matrix, out: Disjoint::new(&mut out) };
-                    let strips = 0..outputs.div_ceil(STRIP_WIDTH);
+                    let all = 0..outputs.div_ceil(STRIP_WIDTH);
+                    let task = Task { gemm: &gemm, weights: strips, strips: all };
                     let portable = fearless_simd::Level::baseline();
                     if is_bf16 {
-                        dispatch!(portable, simd => gemm.multiply::<_, Bf16>(simd, true, strips));
+                        dispatch!(portable, simd => task.run::<_, Bf16>(simd, true));
                     } else {
-                        dispatch!(portable, simd => gemm.multiply::<_, F16>(simd, true, strips));
+                        dispatch!(portable, simd => task.run::<_, F16>(simd, true));
                     }
                     assert_eq!(out, wanted, "{rows} × {inputs} × {outputs}");
                 }

@@ -1,0 +1,101 @@
+//! Quantized checkpoints: what is held, what the config alone predicts, and what is refused.
+
+use std::fs;
+use std::path::Path;
+
+use inferrum_model::{Checkpoint, Config, Linear, ModelPlan, Tensor, WEIGHTS_FILE};
+use inferrum_testing::{QUANTIZED, copy_of, edit_json, read_json, testdata};
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+fn plan(folder: &Path) -> anyhow::Result<ModelPlan> {
+    Config::load(folder)?.plan(&Checkpoint::open(folder)?)
+}
+
+fn bytes(plan: &ModelPlan) -> f64 {
+    plan.tensors().map(Tensor::bytes).sum::<usize>() as f64
+}
+
+#[test]
+fn weights_stay_packed_and_the_config_alone_tells_how() {
+    for name in QUANTIZED {
+        let folder = testdata("quantized").join(name);
+        let (real, random) =
+            (plan(&folder).unwrap(), Config::load(&folder).unwrap().random_plan().unwrap());
+        let file = fs::metadata(folder.join(WEIGHTS_FILE)).unwrap().len() as f64;
+        assert!(bytes(&real) <= 1.1 * file, "{name}: {} of {file}", bytes(&real));
+        assert!((bytes(&random) / bytes(&real) - 1.0).abs() < 0.02, "{name}");
+        let codes = |plan: &ModelPlan| {
+            Vec::from_iter(plan.linears().map(Linear::packing).map(|it| Some(it?.code)))
+        };
+        assert_eq!(codes(&random), codes(&real), "{name}");
+    }
+}
+
+#[test]
+fn any_other_scheme_is_refused_by_name_from_the_config_alone() {
+    let weights = "/config_groups/group_0/weights";
+    for (name, object, field, value, cause) in [
+        ("awq", "", "bits", json!(3), "3 bits"),
+        ("awq", "", "group_size", json!(24), "groups of 24"),
+        ("gptq-int4", "", "desc_act", json!(true), "desc_act"),
+        ("gptq-int4", "", "checkpoint_format", json!("marlin"), "marlin"),
+        ("gptq-int8", "", "sym", json!(false), "asymmetric"),
+        ("fp8-block", "", "fmt", json!("e5m2"), "e5m2"),
+        ("fp8-block", "", "weight_block_size", json!([0, 128]), "[0,128]"),
+        ("ct-int4", weights, "num_bits", json!(2), "2 bits"),
+        ("ct-int4", weights, "actorder", json!("group"), "actorder"),
+        ("ct-int4", "", "format", json!("marlin-24"), "marlin-24"),
+        ("ct-int4", "", "transform_config", json!({"config_groups": {}}), "transform_config"),
+        ("modelopt-nvfp4", "", "quant_algo", json!("W4A8_AWQ"), "W4A8_AWQ"),
+    ] {
+        let mut config: Value = read_json(&testdata("quantized").join(name).join("config.json"));
+        config["quantization_config"].pointer_mut(object).unwrap()[field] = value;
+        let error = format!("{:#}", Config::parse(config.as_object().unwrap()).err().expect(cause));
+        assert!(error.contains("is not supported") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_tensor_that_is_missing_or_cut_short_is_named() {
+    const MODULE: &str = "model.layers.1.self_attn.o_proj";
+    for name in QUANTIZED {
+        let model = copy_of(&format!("quantized/{name}"));
+        let file = model.path().join(WEIGHTS_FILE);
+        let stored = fs::read(&file).unwrap();
+        let tensors = SafeTensors::deserialize(&stored).unwrap().tensors();
+        let is_optional = |name: &str| {
+            ["input_", "activation_", "weight_shape", "g_idx"].iter().any(|it| name.contains(it))
+        };
+        for (changed, tensor) in
+            tensors.iter().filter(|(it, _)| it.starts_with(MODULE) && !is_optional(it))
+        {
+            let empty = TensorView::new(tensor.dtype(), vec![0], &[]).unwrap();
+            for replacement in [None, Some((changed, &empty))] {
+                let others =
+                    tensors.iter().filter(|(it, _)| it != changed).map(|(it, view)| (it, view));
+                safetensors::serialize_to_file(others.chain(replacement), None, &file).unwrap();
+                let error = plan(model.path()).err().map(|error| format!("{error:#}"));
+                assert!(
+                    error.as_ref().is_some_and(|it| it.contains(MODULE)),
+                    "{name}, {changed}: {error:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_tensors_tell_their_format_where_the_config_has_lost_it() {
+    let weights = |folder: &Path| {
+        let plan = plan(folder).unwrap();
+        Vec::from_iter(plan.tensors().map(|it| it.read_f32(0, it.rows).unwrap()))
+    };
+    for name in ["awq", "gptq-int4", "ct-mixed", "ct-nvfp4", "fp8-block"] {
+        let model = copy_of(&format!("quantized/{name}"));
+        let wanted = weights(model.path());
+        edit_json(&model.path().join("config.json"), json!({"quantization_config": null}));
+        assert!(weights(model.path()) == wanted, "{name}");
+    }
+}
