@@ -28,4 +28,6 @@ else
   missed+=("the cluster's benchmarks")
 fi
 bench e2e/bench/peer.sh
+bench e2e/bench/quantized.sh accuracy
+bench e2e/bench/quantized.sh speed
 ((${#missed[@]} == 0)) || die "could not run, or missed a target: ${missed[*]}"
