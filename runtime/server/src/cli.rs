@@ -9,7 +9,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use inferrum_flags::whole_number;
 use reqwest::Url;
 
-use crate::api::MAX_BODY_BYTES;
+use crate::budget::MAX_BODY_BYTES;
 use crate::gpu_check::GpuCheckArgs;
 
 #[derive(Parser)]

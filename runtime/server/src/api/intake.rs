@@ -9,12 +9,10 @@ use futures_util::StreamExt;
 
 use super::app::App;
 use super::in_flight::InFlight;
-use crate::budget::{Account, Charge, Resource, Work};
+use crate::budget::{Account, Charge, MAX_BODY_BYTES, Resource, Work};
 use crate::error::ApiError;
 use crate::http::Connection;
 use crate::model::Model;
-
-pub const MAX_BODY_BYTES: usize = 16 << 20;
 
 /// A request whose body has arrived.
 pub struct Intake {

@@ -22,7 +22,6 @@ use axum::{Extension, Json, Router};
 
 pub use self::app::App;
 use self::generate::generate;
-pub use self::intake::MAX_BODY_BYTES;
 use crate::error::ApiError;
 use crate::http::{Connection, REQUEST_ID};
 use crate::metrics::Scraper;

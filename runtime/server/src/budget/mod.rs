@@ -12,3 +12,6 @@ mod workers;
 pub use self::account::{Account, Budgets, Charge};
 pub use self::resource::{OverBudget, Resource};
 pub use self::workers::{Share, Work, Workers};
+
+/// The largest body of one request.
+pub const MAX_BODY_BYTES: usize = 16 << 20;
