@@ -56,9 +56,9 @@ pub fn shares_spec(live: &ObjectMeta) -> bool {
     specs_of_others(live).next().is_some()
 }
 
-/// Whether anyone else has written the hash of a Deployment's pod template. That is what
-/// `kubectl rollout undo` does, along with the rest of an earlier template.
-pub fn is_rolled_back(deployment: &ObjectMeta) -> bool {
+/// Whether anyone else manages the hash of a Deployment's pod template. `kubectl rollout undo`
+/// writes it, along with the rest of an earlier template.
+pub fn shares_hash(deployment: &ObjectMeta) -> bool {
     specs_of_others(deployment).any(|(_, spec)| {
         let annotations = &spec["f:template"]["f:metadata"]["f:annotations"];
         annotations.get(format!("f:{TEMPLATE_ANNOTATION}")).is_some()

@@ -13,6 +13,8 @@ use serde::Deserialize;
 use crate::drift;
 use crate::names::{Owner, RUNTIME_CONTAINER, Role, SERVICE_ANNOTATION, TEMPLATE_ANNOTATION};
 
+/// What `kubectl rollout restart` adds to a template.
+pub const RESTARTED_AT_ANNOTATION: &str = "kubectl.kubernetes.io/restartedAt";
 /// A runtime that has run for this long since its crash is taken to have got past the cause.
 const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
 
@@ -158,7 +160,7 @@ pub fn template_of(metadata: Option<&ObjectMeta>) -> String {
 
 pub fn restarted_at(metadata: Option<&ObjectMeta>) -> &str {
     let annotations = metadata.and_then(|metadata| metadata.annotations.as_ref());
-    annotations.and_then(|all| all.get("kubectl.kubernetes.io/restartedAt")).map_or("", |time| time)
+    annotations.and_then(|all| all.get(RESTARTED_AT_ANNOTATION)).map_or("", |time| time)
 }
 
 /// Of all its containers, by resource. A limit stands in for a missing request.

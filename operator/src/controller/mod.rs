@@ -17,6 +17,7 @@ mod retry;
 mod scope;
 mod scrapers;
 mod serve;
+mod undo;
 mod watch;
 
 use std::convert::Infallible;

@@ -7,10 +7,9 @@ use kube::api::{DynamicObject, Patch};
 use serde_json::{Value, json};
 
 use super::apply::{Error, patch};
-use super::events;
 use super::pass::Pass;
+use super::{events, undo};
 use crate::cli::Upgrade;
-use crate::drift;
 use crate::names::Role;
 use crate::pod::{State, restarted_at, template_of};
 use crate::problem::Problem;
@@ -162,12 +161,11 @@ impl RolePass<'_> {
             render::deployment(pass.owner, self.role, self.spec, template, replicas, &mode);
         observed.mode = mode;
 
-        let is_rolled_back =
-            live.as_ref().is_some_and(|live| drift::is_rolled_back(&live.metadata));
+        let restored = (observed.deployment.as_ref())
+            .and_then(|live| undo::restored_template(template, live, &observed.pods));
         let mut applied = pass.apply(deployment, live).await?;
-        // An apply leaves in place what only the earlier template has.
-        if is_rolled_back {
-            let replace = json!([{"op": "replace", "path": "/spec/template", "value": template}]);
+        if let Some(restored) = restored {
+            let replace = json!([{"op": "replace", "path": "/spec/template", "value": restored}]);
             let replace = serde_json::from_value(replace).map_err(kube::Error::SerdeError)?;
             applied = self.patch_deployment(pass, &Patch::Json(replace)).await?;
         }

@@ -136,6 +136,9 @@ fn a_rollout_undo_is_reverted_whole_and_reported() {
         |selector| json!({"replicas": 0, "podTemplate": {"spec": {"nodeSelector": selector}}});
     ns.apply("chat", selecting(json!({"old": "a"})));
     ns.await_condition("chat", SETTLED);
+    // Its annotation must survive, or the pods would be replaced.
+    ns.kubectl("rollout restart deployment/chat");
+    ns.kubectl("rollout status deployment/chat");
     ns.apply("chat", selecting(json!({"new": "b"})));
     ns.await_condition("chat", SETTLED);
     let template = || ns.get("deployment/chat")["spec"]["template"].take();
