@@ -168,6 +168,15 @@ fn a_misspelt_default_template_fails_the_upgrade_and_is_named() {
         message.contains("runtime.podTemplate in the chart") && message.contains("nodeSelecter"),
         "{message}"
     );
+    // A service's own mistake is not hidden behind the chart's.
+    let own = json!({"spec": {"priorityClass": "high"}});
+    ns.apply("own", json!({"replicas": 0, "podTemplate": own}));
+    let message = ns.await_condition("own", "Stalled=True/InvalidSpec");
+    assert!(message.starts_with("Deployment own is invalid"), "{message}");
+    let ranges = json!({"loadBalancerSourceRanges": ["nowhere"]});
+    ns.apply("exposed", json!({"replicas": 0, "service": ranges}));
+    let message = ns.await_condition("exposed", "Stalled=True/InvalidSpec");
+    assert!(!message.contains("in the chart"), "{message}");
     ns.await_condition("chat", SETTLED);
 }
 

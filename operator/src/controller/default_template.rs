@@ -1,4 +1,4 @@
-//! Tries the default podTemplate on the API server, so that no service is blamed for it.
+//! Tries the default podTemplate on the API server, so that a refusal can name it.
 
 use kube::Client;
 use serde_json::json;

@@ -80,13 +80,7 @@ impl RolePass<'_> {
             Some(problem) => Some(problem),
             None => problem_of(self.roll_out(pass, live, &mut observed).await)?,
         };
-        if let Some(problem) = &mut observed.problem {
-            // The API server names a field, and not the template that it came from.
-            if let (Problem::Invalid(_), Some(cause)) =
-                (&problem, &pass.context.options.default_template_problem)
-            {
-                problem.clone_from(cause);
-            }
+        if observed.problem.is_some() {
             // The first problem is the one to report.
             problem_of(self.scale_running_template(pass, &mut observed).await)?;
         }
@@ -127,7 +121,19 @@ impl RolePass<'_> {
             _ => fresh?,
         };
         observed.upgrade_pending = is_outdated && options.upgrade == Upgrade::OnSpecChange;
-        self.apply_deployment(pass, &template, live, observed).await?;
+        let applied = self.apply_deployment(pass, &template, live, observed).await;
+        match (applied, &options.default_template_problem) {
+            // The API server names a field, and not the template that it came from. A template
+            // that is outdated has nothing of the present default.
+            (Err(Error::Problem(Problem::Invalid(why))), Some(of_default))
+                if !observed.upgrade_pending =>
+            {
+                return Err(
+                    Problem::Invalid(format!("{why}. The cause may be {of_default}")).into()
+                );
+            }
+            (applied, _) => applied?,
+        }
 
         // Only a template that Kubernetes took is stored. It replaces another only once it has
         // served, so that rolling back a bad upgrade finds the earlier one.
