@@ -12,8 +12,8 @@ mod status;
 pub use quantity::Quantity;
 pub use source::{InvalidUri, ModelSource};
 pub use spec::{
-    Alerts, Device, Engine, InferenceService, InferenceServiceSpec, MAX_RANKS, Model, Monitoring,
-    Prefill, RelabelAction, Relabeling, ResourceClaim, Resources, Rollout, Scheme, SecretKeyRef,
-    SecretRef, Service, ServiceType, Strategy, Thresholds,
+    Alerts, Device, Engine, InferenceService, InferenceServiceSpec, KvCacheDtype, MAX_RANKS, Model,
+    Monitoring, Prefill, Quantization, RelabelAction, Relabeling, ResourceClaim, Resources,
+    Rollout, Scheme, SecretKeyRef, SecretRef, Service, ServiceType, Strategy, Thresholds,
 };
 pub use status::InferenceServiceStatus;

@@ -112,7 +112,9 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: 'the operator sets this flag: use its field in the spec'
-                        rule: '!self.matches(''^--?(attention[-_]dp|data[-_]parallel[-_]size|device|dp|drain[-_]timeout|enable[-_]prefix[-_]caching|enforce[-_]eager|final[-_]scrape[-_]timeout|host|kernel[-_]cache[-_]dir|kv[-_]cache[-_]memory|kv[-_]cache[-_]memory[-_]bytes|log[-_]format|max[-_]model[-_]len|max[-_]num[-_]batched[-_]tokens|max[-_]num[-_]seqs|model|no[-_]enable[-_]prefix[-_]caching|no[-_]enforce[-_]eager|port|prefill[-_]url|print[-_]iter[-_]log|public[-_]env|remote[-_]prefill[-_]min[-_]tokens|revision|role|served[-_]model[-_]name|service[-_]id)([= ]|$)'')'
+                        rule: '!self.matches(''^--?(attention[-_]dp|data[-_]parallel[-_]size|device|dp|drain[-_]timeout|enable[-_]prefix[-_]caching|enforce[-_]eager|final[-_]scrape[-_]timeout|host|kernel[-_]cache[-_]dir|kv[-_]cache[-_]dtype|kv[-_]cache[-_]memory|kv[-_]cache[-_]memory[-_]bytes|log[-_]format|max[-_]model[-_]len|max[-_]num[-_]batched[-_]tokens|max[-_]num[-_]seqs|model|no[-_]enable[-_]prefix[-_]caching|no[-_]enforce[-_]eager|port|prefill[-_]url|print[-_]iter[-_]log|public[-_]env|quantization|remote[-_]prefill[-_]min[-_]tokens|revision|role|served[-_]model[-_]name|service[-_]id)([= ]|$)'')'
+                      - message: 'the operator sets this flag: use its field in the spec'
+                        rule: '!self.startsWith(''-q'')'
                       - message: 'whoever may read the spec would see a key here: use apiKeysSecretRef, or model.secretRef for the hub''s'
                         rule: '!self.matches(''^--?(api[-_]key|api[-_]key[-_]dir|hf[-_]token)([= ]|$)'')'
                       - message: 'a file could set any flag unseen: list its flags here instead'
@@ -150,6 +152,14 @@ spec:
                     description: Whether the runtime logs a line for every step. Defaults to false.
                     nullable: true
                     type: boolean
+                  kvCacheDtype:
+                    description: The type of the KV cache's values. With FP8 it holds more tokens. Defaults to Auto.
+                    enum:
+                    - Auto
+                    - FP8
+                    - null
+                    nullable: true
+                    type: string
                   kvCacheMemory:
                     description: The size of each rank's KV cache, such as `4Gi`.
                     maxLength: 32
@@ -183,6 +193,15 @@ spec:
                     description: Whether prompts reuse the cached blocks of a shared prefix. Defaults to true.
                     nullable: true
                     type: boolean
+                  quantization:
+                    description: Quantizes a 16-bit checkpoint while it loads. A quantized checkpoint needs none.
+                    enum:
+                    - FP8
+                    - Int8
+                    - Int4
+                    - null
+                    nullable: true
+                    type: string
                 type: object
               image:
                 description: The runtime image. Defaults to the operator's CPU or CUDA image, by the device.
@@ -514,7 +533,7 @@ spec:
                   engine:
                     description: |-
                       For the pool's pods, in place of the whole of `spec.engine`. They must run on the same kind
-                      of device as the serving pods.
+                      of device as the serving pods, and always get their `quantization` and `kvCacheDtype`.
                     nullable: true
                     properties:
                       args:
@@ -526,7 +545,9 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - message: 'the operator sets this flag: use its field in the spec'
-                            rule: '!self.matches(''^--?(attention[-_]dp|data[-_]parallel[-_]size|device|dp|drain[-_]timeout|enable[-_]prefix[-_]caching|enforce[-_]eager|final[-_]scrape[-_]timeout|host|kernel[-_]cache[-_]dir|kv[-_]cache[-_]memory|kv[-_]cache[-_]memory[-_]bytes|log[-_]format|max[-_]model[-_]len|max[-_]num[-_]batched[-_]tokens|max[-_]num[-_]seqs|model|no[-_]enable[-_]prefix[-_]caching|no[-_]enforce[-_]eager|port|prefill[-_]url|print[-_]iter[-_]log|public[-_]env|remote[-_]prefill[-_]min[-_]tokens|revision|role|served[-_]model[-_]name|service[-_]id)([= ]|$)'')'
+                            rule: '!self.matches(''^--?(attention[-_]dp|data[-_]parallel[-_]size|device|dp|drain[-_]timeout|enable[-_]prefix[-_]caching|enforce[-_]eager|final[-_]scrape[-_]timeout|host|kernel[-_]cache[-_]dir|kv[-_]cache[-_]dtype|kv[-_]cache[-_]memory|kv[-_]cache[-_]memory[-_]bytes|log[-_]format|max[-_]model[-_]len|max[-_]num[-_]batched[-_]tokens|max[-_]num[-_]seqs|model|no[-_]enable[-_]prefix[-_]caching|no[-_]enforce[-_]eager|port|prefill[-_]url|print[-_]iter[-_]log|public[-_]env|quantization|remote[-_]prefill[-_]min[-_]tokens|revision|role|served[-_]model[-_]name|service[-_]id)([= ]|$)'')'
+                          - message: 'the operator sets this flag: use its field in the spec'
+                            rule: '!self.startsWith(''-q'')'
                           - message: 'whoever may read the spec would see a key here: use apiKeysSecretRef, or model.secretRef for the hub''s'
                             rule: '!self.matches(''^--?(api[-_]key|api[-_]key[-_]dir|hf[-_]token)([= ]|$)'')'
                           - message: 'a file could set any flag unseen: list its flags here instead'
@@ -564,6 +585,14 @@ spec:
                         description: Whether the runtime logs a line for every step. Defaults to false.
                         nullable: true
                         type: boolean
+                      kvCacheDtype:
+                        description: The type of the KV cache's values. With FP8 it holds more tokens. Defaults to Auto.
+                        enum:
+                        - Auto
+                        - FP8
+                        - null
+                        nullable: true
+                        type: string
                       kvCacheMemory:
                         description: The size of each rank's KV cache, such as `4Gi`.
                         maxLength: 32
@@ -597,6 +626,15 @@ spec:
                         description: Whether prompts reuse the cached blocks of a shared prefix. Defaults to true.
                         nullable: true
                         type: boolean
+                      quantization:
+                        description: Quantizes a 16-bit checkpoint while it loads. A quantized checkpoint needs none.
+                        enum:
+                        - FP8
+                        - Int8
+                        - Int4
+                        - null
+                        nullable: true
+                        type: string
                     type: object
                   minTokens:
                     description: |-

@@ -4,7 +4,7 @@ use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 /// The operator passes these, as flags or as variables. vLLM's names for them are here too.
-const SET_BY_THE_OPERATOR: [&str; 28] = [
+const SET_BY_THE_OPERATOR: [&str; 30] = [
     "attention-dp",
     "data-parallel-size",
     "device",
@@ -15,6 +15,7 @@ const SET_BY_THE_OPERATOR: [&str; 28] = [
     "final-scrape-timeout",
     "host",
     "kernel-cache-dir",
+    "kv-cache-dtype",
     "kv-cache-memory",
     "kv-cache-memory-bytes",
     "log-format",
@@ -28,6 +29,7 @@ const SET_BY_THE_OPERATOR: [&str; 28] = [
     "prefill-url",
     "print-iter-log",
     "public-env",
+    "quantization",
     "remote-prefill-min-tokens",
     "revision",
     "role",
@@ -38,8 +40,11 @@ const SET_BY_THE_OPERATOR: [&str; 28] = [
 const NOT_FOR_A_POD: [&str; 4] = ["h", "help", "termination-log", ""];
 
 pub fn schema(_: &mut SchemaGenerator) -> Schema {
+    let use_the_field = "the operator sets this flag: use its field in the spec";
     let rules = [
-        refuse(&SET_BY_THE_OPERATOR, "the operator sets this flag: use its field in the spec"),
+        refuse(&SET_BY_THE_OPERATOR, use_the_field),
+        // The short form of `--quantization`, whose value may follow at once, as in `-qint4`.
+        json!({"rule": "!self.startsWith('-q')", "message": use_the_field}),
         refuse(
             &["api-key", "api-key-dir", "hf-token"],
             "whoever may read the spec would see a key here: use apiKeysSecretRef, or model.secretRef for the hub's",

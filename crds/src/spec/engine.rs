@@ -43,6 +43,14 @@ pub struct Engine {
     #[schemars(schema_with = "quantity::bytes_schema")]
     pub kv_cache_memory: Option<Quantity>,
 
+    /// Quantizes a 16-bit checkpoint while it loads. A quantized checkpoint needs none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
+
+    /// The type of the KV cache's values. With FP8 it holds more tokens. Defaults to Auto.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kv_cache_dtype: Option<KvCacheDtype>,
+
     /// Whether prompts reuse the cached blocks of a shared prefix. Defaults to true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefix_caching: Option<bool>,
@@ -69,4 +77,20 @@ pub enum Device {
     Cpu,
     #[serde(rename = "CUDA")]
     Cuda,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub enum Quantization {
+    #[serde(rename = "FP8")]
+    Fp8,
+    Int8,
+    Int4,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub enum KvCacheDtype {
+    #[default]
+    Auto,
+    #[serde(rename = "FP8")]
+    Fp8,
 }

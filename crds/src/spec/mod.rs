@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::alerts::{Alerts, Thresholds};
-pub use self::engine::{Device, Engine, MAX_RANKS};
+pub use self::engine::{Device, Engine, KvCacheDtype, MAX_RANKS, Quantization};
 pub use self::model::{Model, SecretKeyRef, SecretRef};
 pub use self::monitoring::{Monitoring, Scheme};
 pub use self::prefill::Prefill;

@@ -142,3 +142,12 @@ fn no_request_fails_when_the_pools_pod_is_deleted_or_the_pool_removed() {
     });
     assert_none_failed(&results);
 }
+
+#[test]
+fn a_quantized_service_with_an_fp8_cache_answers_through_its_pool() {
+    let ns = Namespace::new("quantized");
+    let engine = json!({"quantization": "Int4", "kvCacheDtype": "FP8"});
+    ns.apply("chat", tiny(json!({"engine": engine, "prefill": {"engine": {"maxNumSeqs": 8}}})));
+    ns.await_condition("chat", SERVING);
+    await_remote_prefill(&ns.url("chat"));
+}

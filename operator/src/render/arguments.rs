@@ -1,6 +1,6 @@
 //! The runtime's command line. The operator knows the runtime only by its flags and routes.
 
-use inferrum_crds::{Engine, InferenceServiceSpec};
+use inferrum_crds::{Engine, InferenceServiceSpec, KvCacheDtype, Quantization};
 
 use super::hardware::Hardware;
 use super::shutdown::Shutdown;
@@ -58,7 +58,18 @@ pub fn arguments(
 }
 
 fn engine_flags(engine: &Engine) -> impl Iterator<Item = String> {
+    let quantization = engine.quantization.map(|format| match format {
+        Quantization::Fp8 => "fp8",
+        Quantization::Int8 => "int8",
+        Quantization::Int4 => "int4",
+    });
+    let kv_cache_dtype = engine.kv_cache_dtype.map(|dtype| match dtype {
+        KvCacheDtype::Auto => "auto",
+        KvCacheDtype::Fp8 => "fp8",
+    });
     [
+        quantization.map(|format| format!("--quantization={format}")),
+        kv_cache_dtype.map(|dtype| format!("--kv-cache-dtype={dtype}")),
         engine.max_model_len.map(|tokens| format!("--max-model-len={tokens}")),
         engine.max_num_seqs.map(|sequences| format!("--max-num-seqs={sequences}")),
         engine.max_num_batched_tokens.map(|tokens| format!("--max-num-batched-tokens={tokens}")),

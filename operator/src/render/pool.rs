@@ -1,6 +1,6 @@
 //! The prefill pool as a spec of its own, so that it is rendered and rolled out like the serving pods.
 
-use inferrum_crds::InferenceServiceSpec;
+use inferrum_crds::{Engine, InferenceServiceSpec};
 
 use super::hardware::uses_cuda;
 use crate::problem::Problem;
@@ -11,11 +11,18 @@ const DEFAULT_REPLICAS: i32 = 1;
 pub fn pool_spec(service: &InferenceServiceSpec) -> Option<InferenceServiceSpec> {
     let own = service.prefill.clone()?;
     let inherited = service.clone();
+    let serving = service.engine.clone().unwrap_or_default();
+    // The serving pods use the pool's KV blocks as their own, so both must compute them alike.
+    let own_engine = own.engine.map(|engine| Engine {
+        quantization: engine.quantization.or(serving.quantization),
+        kv_cache_dtype: engine.kv_cache_dtype.or(serving.kv_cache_dtype),
+        ..engine
+    });
     Some(InferenceServiceSpec {
         // Only serving pods give the pool work.
         replicas: if service.replicas == 0 { 0 } else { own.replicas.unwrap_or(DEFAULT_REPLICAS) },
         resources: own.resources.or(inherited.resources),
-        engine: own.engine.or(inherited.engine),
+        engine: own_engine.or(inherited.engine),
         pod_template: own.pod_template.or(inherited.pod_template),
         ..inherited
     })
@@ -32,6 +39,17 @@ pub fn check_pool(
             "the prefill pool would run on {prefill} and the serving pods on {serving}, whose KV \
              blocks differ: correct spec.prefill.resources or spec.prefill.engine.device"
         )));
+    }
+    let formats = |spec: &InferenceServiceSpec| {
+        let engine = spec.engine.clone().unwrap_or_default();
+        (engine.quantization, engine.kv_cache_dtype.unwrap_or_default())
+    };
+    if formats(service) != formats(pool) {
+        return Err(Problem::InvalidSpec(
+            "the prefill pool must have the quantization and the kvCacheDtype of the serving pods: \
+             set them in spec.engine, and not in spec.prefill.engine"
+                .to_owned(),
+        ));
     }
     Ok(())
 }

@@ -153,3 +153,28 @@ fn a_bad_template_is_named_by_the_field_that_holds_it() {
         assert!(problem.stalls() && problem.to_string().starts_with(field), "{problem}");
     }
 }
+
+#[test]
+fn both_roles_get_the_same_quantization_and_kv_cache_dtype() {
+    let flags = |objects: &Objects| {
+        ["--quantization", "--kv-cache-dtype"].map(|name| flag(objects, name).map(str::to_owned))
+    };
+    for (engine, expected) in [
+        (json!({}), [None, None]),
+        (json!({"quantization": "FP8"}), [Some("fp8"), None]),
+        (json!({"quantization": "Int8", "kvCacheDtype": "Auto"}), [Some("int8"), Some("auto")]),
+        (json!({"quantization": "Int4", "kvCacheDtype": "FP8"}), [Some("int4"), Some("fp8")]),
+    ] {
+        let expected = expected.map(|value| value.map(str::to_owned));
+        for prefill in [json!({}), json!({"engine": {"maxNumSeqs": 8}}), json!({"engine": engine})]
+        {
+            let spec = json!({"engine": engine, "prefill": prefill});
+            assert_eq!(flags(&rendered(spec.clone())), expected);
+            assert_eq!(flags(&pool(spec)), expected, "{prefill}");
+        }
+    }
+    for own in [json!({"quantization": "Int4"}), json!({"kvCacheDtype": "FP8"})] {
+        let problem = try_pool(json!({"prefill": {"engine": own}})).unwrap_err();
+        assert!(problem.stalls() && problem.to_string().contains("spec.engine"), "{problem}");
+    }
+}
