@@ -78,8 +78,8 @@ impl Alerts {
         ]
     }
 
-    /// As the operator reports them, or while it does not, as the pods do. An image without
-    /// `inferrum_ready` counts as ready once it has loaded its model.
+    /// The lower of the operator's count and the pods' own, since either may be out of date or
+    /// absent. An image without `inferrum_ready` counts as ready once it has loaded its model.
     fn ready_pods(&self) -> String {
         let Self { service, serving, .. } = self;
         let of_operator =
@@ -88,7 +88,9 @@ impl Alerts {
             "sum(inferrum_ready{{{serving}}} or on (pod) inferrum_model_info{{{serving}}})"
         );
         match self.view {
-            View::AllTargets => format!("({of_operator} or {of_pods} or vector(0))"),
+            View::AllTargets => {
+                format!("(({of_pods} < {of_operator}) or {of_operator} or {of_pods} or vector(0))")
+            }
             View::OneShard => of_operator,
         }
     }

@@ -20,6 +20,9 @@ const READY: &str = r#"inferrum_operator_service_replicas{service="OPERATOR",sta
 /// Each must be critical five minutes after the last sound sample.
 const OUTAGES: &[Story] = &[
     ("InferrumNoReadyPod", &[], NO_POD, &[(READY, "1x29 0x29 1x30")]),
+    // Either side may be out of date, so either one's 0 counts.
+    ("InferrumNoReadyPod", &[], NO_POD, &[(READY, "1x90"), ("inferrum_ready{", "1x29 0x29 1x30")]),
+    ("InferrumNoReadyPod", &[], NO_POD, &[(READY, "1x29 0x29 1x30"), ("inferrum_ready{", "1x90")]),
     // Without the operator: a pod that is not ready, one of an older image, and none at all.
     (
         "InferrumNoReadyPod",
