@@ -38,7 +38,9 @@ created|{serviceAccountName: "model-reader", hostNetwork: false, securityContext
 created|{containers: [{name: "runtime", env: null, ports: null, securityContext: null, livenessProbe: null}], volumes: null}
 created|{containers: [{name: "a", image: "registry.example/approved/a:1", securityContext: {capabilities: {drop: ["ALL"]}}}]}
 created|{volumes: [{name: "a", configMap: {name: "a"}, hostPath: null}], serviceAccountName: null}
+created|{serviceAccountName: "", serviceAccount: ""}
 ServiceAccounts|{serviceAccountName: "admin"}
+ServiceAccounts|{serviceAccountName: "", serviceAccount: "admin"}
 ServiceAccounts|{serviceAccount: "admin"}
 these images|{containers: [{name: "runtime", image: "other:1"}]}
 these images|{initContainers: [{name: "a", image: "registry.example/approved-not/a:1"}]}

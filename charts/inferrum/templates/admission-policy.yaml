@@ -58,7 +58,7 @@ spec:
   validations:
     - expression: >-
         variables.pods.all(pod, ['serviceAccountName', 'serviceAccount'].all(field,
-          pod[?field].orValue(null) == null || pod[field] in {{ toJson $accounts }}))
+          pod[?field].orValue(null) in [dyn(null), dyn('')] || pod[field] in {{ toJson $accounts }}))
       message: {{ printf "a podTemplate may name only these ServiceAccounts: %s" (join ", " $accounts) | quote }}
     - expression: >-
         variables.images.all(image, image == null || variables.allowedImages.exists(allowed,
