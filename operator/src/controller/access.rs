@@ -11,12 +11,16 @@ use k8s_openapi::api::authorization::v1::{
 };
 use kube::api::PostParams;
 use kube::{Api, Client};
+use tokio::time::{sleep, timeout};
 
 use crate::selection::Discovery;
 
-/// How long an answer is trusted. A missing right is the one that someone is about to change.
+/// How long a granted right is trusted.
 const ALLOWED_FOR: Duration = Duration::from_secs(600);
-const DENIED_FOR: Duration = Duration::from_secs(20);
+/// A missing right is the one that someone is about to grant, so it is asked about this often.
+const RECHECK_PERIOD: Duration = Duration::from_secs(20);
+/// That ends when no service has needed the answer for this long, which is two resyncs.
+const RECHECK_FOR: Duration = Duration::from_secs(1200);
 
 /// By the account and the namespace.
 #[derive(Default)]
@@ -25,6 +29,13 @@ pub struct AccessReviews(Mutex<HashMap<(Discovery, String), Answer>>);
 struct Answer {
     missing_right: Option<String>,
     expires: Instant,
+}
+
+impl Answer {
+    fn new(missing_right: Option<String>) -> Self {
+        let lifetime = if missing_right.is_some() { RECHECK_FOR } else { ALLOWED_FOR };
+        Self { missing_right, expires: Instant::now() + lifetime }
+    }
 }
 
 impl AccessReviews {
@@ -36,16 +47,38 @@ impl AccessReviews {
         namespace: &str,
     ) -> kube::Result<Option<String>> {
         let key = (discovery.clone(), namespace.to_owned());
-        if let Some(answer) = self.answers().get(&key).filter(|it| it.expires > Instant::now()) {
+        if let Some(answer) = self.answers().get_mut(&key) {
+            if answer.missing_right.is_some() {
+                answer.expires = Instant::now() + RECHECK_FOR;
+            }
             return Ok(answer.missing_right.clone());
         }
         let missing_right = review(client, discovery, namespace).await?;
-        let now = Instant::now();
-        let expires = now + if missing_right.is_some() { DENIED_FOR } else { ALLOWED_FOR };
-        let mut answers = self.answers();
-        answers.retain(|_, answer| answer.expires > now);
-        answers.insert(key, Answer { missing_right: missing_right.clone(), expires });
+        self.answers().insert(key, Answer::new(missing_right.clone()));
         Ok(missing_right)
+    }
+
+    /// Forgets old answers, asks again about missing rights, and reports each namespace whose
+    /// answer has changed. Never returns.
+    pub async fn follow(&self, client: &Client, changed: impl Fn(&str)) {
+        loop {
+            sleep(RECHECK_PERIOD).await;
+            self.answers().retain(|_, answer| answer.expires > Instant::now());
+            let denied: Vec<_> = (self.answers().iter())
+                .filter_map(|(key, answer)| Some((key.clone(), answer.missing_right.clone()?)))
+                .collect();
+            for (key, before) in denied {
+                let (discovery, namespace) = &key;
+                // After a failure, the earlier answer stands until the next round.
+                let reviewed = timeout(RECHECK_PERIOD, review(client, discovery, namespace)).await;
+                if let Ok(Ok(missing_right)) = reviewed
+                    && missing_right != Some(before)
+                {
+                    self.answers().insert(key.clone(), Answer::new(missing_right));
+                    changed(namespace);
+                }
+            }
+        }
     }
 
     fn answers(&self) -> MutexGuard<'_, HashMap<(Discovery, String), Answer>> {

@@ -73,11 +73,14 @@ pub async fn run(context: Arc<Context>) {
             scopes.iter().for_each(|scope| scope.queue.add_all());
         }
     };
+    let rights_changed =
+        |namespace: &str| scopes.iter().for_each(|scope| scope.queue.add_namespace(namespace));
     tokio::join!(
         join_all(controllers),
         context.verifier.run(&scopes),
         scrapers::follow(&context.client, &context.scrapers),
         reselect,
+        context.access.follow(&context.client, rights_changed),
         own_monitoring::keep(&context),
     );
 }

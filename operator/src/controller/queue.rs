@@ -41,6 +41,14 @@ impl Queue {
         _ = self.sender.unbounded_send(service.reference());
     }
 
+    pub fn add_namespace(&self, namespace: &str) {
+        let is_inside =
+            |service: &Watched| service.metadata.namespace.as_deref() == Some(namespace);
+        for service in self.services.state_filter(is_inside) {
+            _ = self.sender.unbounded_send(ObjectRef::from_obj(&service));
+        }
+    }
+
     pub fn add_all(&self) {
         for service in self.services.state() {
             _ = self.sender.unbounded_send(ObjectRef::from_obj(&service));

@@ -22,7 +22,6 @@ use crate::pod::{Pod, State};
 use crate::problem::Problem;
 use crate::render::{Kind, inherited_labels, revision};
 use crate::rollout::{Mode, condition};
-use crate::selection::Selection;
 use crate::status::{Observation, Observed};
 use crate::watched::Watched;
 
@@ -131,8 +130,7 @@ fn requeue_after(observation: &Observation) -> Option<Duration> {
     if problems.any(|problem| !matches!(problem, Problem::KindUnavailable(_))) {
         return None;
     }
-    let is_blocked = matches!(monitoring.monitor, Ok(Selection::Blocked(_)));
-    let unwatched = (is_blocked || revisions.is_awaited(now.0)).then_some(POLL);
+    let unwatched = revisions.is_awaited(now.0).then_some(POLL);
     roles.iter().map(requeue_role_after).chain(unwatched).min()
 }
 
@@ -146,5 +144,30 @@ fn requeue_role_after(observed: &Observed) -> Duration {
         Mode::AwaitingRoom { left } => left.unsigned_abs().min(POLL),
         _ if is_late || observed.pods.iter().any(changes_unseen) => POLL,
         _ => RESYNC,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::selection::Selection;
+    use crate::status::{ModelRevisions, Monitoring, Roles};
+
+    #[test]
+    fn a_service_whose_prometheus_lacks_a_right_is_not_polled() {
+        let observation = Observation {
+            generation: None,
+            now: Time(Timestamp::UNIX_EPOCH),
+            roles: Roles { serve: Observed::default(), prefill: None },
+            revisions: ModelRevisions::default(),
+            monitoring: Monitoring {
+                monitor: Ok(Selection::Blocked("it may not list pods".to_owned())),
+                rule: None,
+                pods: Vec::new(),
+                uses_tls: false,
+                is_transient_failure: false,
+            },
+        };
+        assert_eq!(requeue_after(&observation), Some(RESYNC));
     }
 }
