@@ -56,6 +56,8 @@ pub enum Reason {
     NotSelected,
     CannotScrape,
     NotScraped,
+    OtherScraper,
+    ScrapeOverdue,
     NoReadyPods,
     Unverified,
 }

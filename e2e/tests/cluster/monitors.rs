@@ -64,7 +64,8 @@ fn a_prometheus_without_rights_is_named_and_a_scraper_that_cannot_be_seen_is_not
     ns.scraper("Prometheus", json!({"serviceMonitorSelector": {"matchLabels": {}}, "replicas": 0}));
     ns.await_condition("chat", "MetricsExported=False/CannotScrape");
     let _unseen = Prometheus::start(ns.name, "chat");
-    assert!(ns.await_condition("chat", UNVERIFIED).contains("cannot see scrapes the pods"));
+    let message = ns.await_condition("chat", "MetricsExported=Unknown/OtherScraper");
+    assert!(message.contains("cannot see scrapes the pods"), "{message}");
 
     ns.kubectl("delete prometheus/main");
     eventually(|| ns.await_condition("chat", UNVERIFIED).contains("no Prometheus object"), true);

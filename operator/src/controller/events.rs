@@ -13,7 +13,8 @@ use crate::reason::Reason;
 use crate::status::{METRICS_EXPORTED, READY, find};
 
 /// Steps of an ordinary start.
-const UNREMARKABLE: [Reason; 3] = [Reason::Progressing, Reason::NoReadyPods, Reason::Unverified];
+const UNREMARKABLE: [Reason; 4] =
+    [Reason::Progressing, Reason::NoReadyPods, Reason::Unverified, Reason::OtherScraper];
 
 #[derive(Clone, Copy, Debug)]
 pub enum EventType {

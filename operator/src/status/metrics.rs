@@ -6,10 +6,10 @@ use super::finding::{Finding, Truth, finding};
 use crate::problem::Problem;
 use crate::reason::Reason;
 use crate::selection::Selection;
-use crate::verify::{Endpoint, Evidence, Samples};
+use crate::verify::{Endpoint, Evidence, Samples, Scrapes};
 
 /// Each reason of the condition, with its status.
-const VERDICTS: [(Reason, Truth); 9] = [
+const VERDICTS: [(Reason, Truth); 11] = [
     (Reason::Scraped, Truth::True),
     (Reason::Selected, Truth::True),
     (Reason::EndpointBroken, Truth::False),
@@ -17,6 +17,8 @@ const VERDICTS: [(Reason, Truth); 9] = [
     (Reason::NotSelected, Truth::False),
     (Reason::CannotScrape, Truth::False),
     (Reason::NotScraped, Truth::False),
+    (Reason::OtherScraper, Truth::Unknown),
+    (Reason::ScrapeOverdue, Truth::Unknown),
     (Reason::NoReadyPods, Truth::Unknown),
     (Reason::Unverified, Truth::Unknown),
 ];
@@ -41,7 +43,7 @@ pub fn metrics(monitoring: &Monitoring, previous: Option<&Condition>) -> Finding
     {
         return finding(truth, reason, &previous.message);
     }
-    let mut found = monitoring.verdict();
+    let mut found = monitoring.verdict(previous);
     if found.reason == Reason::Scraped && monitoring.any(|it| it.is_unlabelled) {
         found.message +=
             ", without the label inferenceservice, which the alerts and the dashboard need";
@@ -81,7 +83,7 @@ impl Monitoring {
     }
 
     /// docs/monitoring.md has these in the same order.
-    fn verdict(&self) -> Finding<Truth> {
+    fn verdict(&self, previous: Option<&Condition>) -> Finding<Truth> {
         if let Some(fault) =
             self.first(|name, it| Some(format!("pod {name}: /metrics {}", it.fault()?)))
         {
@@ -97,16 +99,13 @@ impl Monitoring {
             return finding(Truth::True, Reason::Scraped, message);
         }
         match (self.obstacle(), stale) {
-            (Some(obstacle), None) if self.any(|it| it.report.has_scraper) => unverified(format!(
-                "something that the operator cannot see scrapes the pods, although {}",
-                obstacle.message
-            )),
-            (Some(obstacle), _) => obstacle,
+            (Some(obstacle), None) => self.weigh(obstacle, previous),
+            (Some(obstacle), Some(_)) => obstacle,
             (None, Some(stale)) => finding(Truth::False, Reason::NotScraped, stale),
             (None, None) if self.pods.is_empty() => {
                 finding(Truth::Unknown, Reason::NoReadyPods, "no pod is ready")
             }
-            (None, None) => self.without_samples(),
+            (None, None) => self.without_samples(previous),
         }
     }
 
@@ -123,8 +122,34 @@ impl Monitoring {
         Some(finding(Truth::False, reason, message))
     }
 
+    /// An obstacle may not hold for a scraper that the operator cannot see. Only a pod can tell.
+    fn weigh(&self, obstacle: Finding<Truth>, previous: Option<&Condition>) -> Finding<Truth> {
+        let why = &obstacle.message;
+        // A scraper that came to the earlier pods gets time to find the new ones.
+        let is_expected =
+            was(previous, Reason::OtherScraper) && !self.any(|it| it.scrapes == Scrapes::Overdue);
+        let is_checked = |it: &Evidence| {
+            it.endpoint != Endpoint::Pending && it.samples != Some(Samples::Pending)
+        };
+        if is_expected || self.any(|it| it.scrapes == Scrapes::Arriving) {
+            let message =
+                format!("something that the operator cannot see scrapes the pods, although {why}");
+            finding(Truth::Unknown, Reason::OtherScraper, message)
+        } else if self.any(is_checked) || was(previous, obstacle.reason) {
+            obstacle
+        } else if self.pods.is_empty() {
+            finding(Truth::Unknown, Reason::NoReadyPods, format!("no pod is ready, and {why}"))
+        } else {
+            unverified(format!("waiting for the first check of a pod, and {why}"))
+        }
+    }
+
     /// Nothing is known to be wrong, and no sample is known to have arrived.
-    fn without_samples(&self) -> Finding<Truth> {
+    fn without_samples(&self, previous: Option<&Condition>) -> Finding<Truth> {
+        let is_scraped = |it: &Evidence| it.scrapes == Scrapes::Arriving;
+        // A scraper that missed the earlier pods is not trusted with the new ones.
+        let is_overdue = self.any(|it| it.scrapes == Scrapes::Overdue)
+            || (was(previous, Reason::ScrapeOverdue) && !self.all(is_scraped));
         let doubt = self.first(|name, it| match (&it.samples, &it.endpoint) {
             (Some(Samples::Unreadable(why)), _) => {
                 Some(format!("the operator cannot query Prometheus: {why}"))
@@ -140,9 +165,16 @@ impl Monitoring {
             (None, Ok(Selection::Unknown(why))) => unverified(format!(
                 "cannot tell whether a Prometheus selects the ServiceMonitor: {why}"
             )),
-            (None, _) if self.uses_tls && !self.any(|it| it.report.has_scraper) => unverified(
+            (None, _) if self.uses_tls && !self.any(is_scraped) => unverified(
                 "no scrape has reached a pod yet; the scheme https needs a mesh that adds TLS",
             ),
+            (None, Ok(Selection::Selected(scraper))) if is_overdue => {
+                let message = format!(
+                    "{scraper} selects the ServiceMonitor, but a ready pod has seen no scrape for \
+                     minutes: check that it runs, and its targets"
+                );
+                finding(Truth::Unknown, Reason::ScrapeOverdue, message)
+            }
             (None, Ok(Selection::Selected(scraper)))
                 if self.any(|it| it.endpoint == Endpoint::Good) =>
             {
@@ -167,6 +199,10 @@ impl Monitoring {
     fn first(&self, describe: impl Fn(&str, &Evidence) -> Option<String>) -> Option<String> {
         self.pods.iter().find_map(|(name, it)| describe(name, it))
     }
+}
+
+fn was(previous: Option<&Condition>, reason: Reason) -> bool {
+    previous.is_some_and(|it| reason.is_reason_of(it))
 }
 
 fn unverified(message: impl ToString) -> Finding<Truth> {

@@ -59,7 +59,7 @@ impl ModelRevisions {
 
     fn served(&self) -> impl Iterator<Item = (&Pod, &str)> {
         let pods = self.pods.iter();
-        pods.filter_map(|(pod, it)| Some((&**pod, it.report.model_revision.as_deref()?)))
+        pods.filter_map(|(pod, it)| Some((&**pod, it.model_revision.as_deref()?)))
     }
 
     fn unread(&self) -> impl Iterator<Item = &Pod> {

@@ -83,7 +83,7 @@ fn report(text: &str) -> Report {
     };
     Report {
         model_revision: revision.filter(is_digest).map(str::to_owned),
-        has_scraper: rest_of("inferrum_scrapers ").is_some_and(|count| count != "0"),
+        has_scraper: rest_of("inferrum_scrapers ").map(|count| count != "0"),
     }
 }
 
@@ -136,9 +136,10 @@ mod tests {
             let found = report(&format!("{info}\ninferrum_scrapers {scrapers}\n"));
             (found.model_revision, found.has_scraper)
         };
-        assert_eq!(of("0a1b", 1, 2), (Some("0a1b".to_owned()), true));
+        assert_eq!(of("0a1b", 1, 2), (Some("0a1b".to_owned()), Some(true)));
+        assert_eq!(report("").has_scraper, None);
         for (revision, loaded) in [("", 1), ("0a1b", 0), ("../main", 1), (&"a".repeat(65), 1)] {
-            assert_eq!(of(revision, loaded, 0), (None, false), "{revision}");
+            assert_eq!(of(revision, loaded, 0), (None, Some(false)), "{revision}");
         }
     }
 

@@ -8,6 +8,8 @@ const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const SAMPLE_SLACK: Duration = Duration::from_secs(5);
 /// Beyond that, for Prometheus to discover a new target.
 const DISCOVERY: Duration = Duration::from_secs(10);
+/// Beyond two scrape intervals, for a scraper to load a new monitor, which can take minutes.
+const MONITOR_LOADING: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Evidence {
@@ -16,15 +18,26 @@ pub struct Evidence {
     pub samples: Option<Samples>,
     /// Prometheus has them only without the label that the ServiceMonitor adds.
     pub is_unlabelled: bool,
-    pub report: Report,
+    pub scrapes: Scrapes,
+    pub model_revision: Option<String>,
 }
 
 /// What a pod says of itself in its metrics.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     pub model_revision: Option<String>,
-    /// Something has scraped it of late, whether or not the operator knows what.
-    pub has_scraper: bool,
+    /// Whether something has scraped it of late. None for an image that does not say.
+    pub has_scraper: Option<bool>,
+}
+
+/// Whether anything scrapes a pod, by the pod's own reports.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Scrapes {
+    /// The pod does not say, or its first scrape is not due yet.
+    #[default]
+    Unknown,
+    Arriving,
+    Overdue,
 }
 
 /// A pod's `/metrics`, as the operator finds it.
@@ -68,6 +81,9 @@ pub struct History {
     expected_since: Instant,
     /// Remembered, because one failed scrape hides a series from queries at once.
     last_sample: Option<Instant>,
+    /// When the pod last reported a scraper, or else when it was first checked. Remembered, because
+    /// a pod forgets its scraper between two scrapes of a long interval.
+    unscraped_since: Instant,
 }
 
 impl History {
@@ -79,13 +95,26 @@ impl History {
             query_failed: false,
             expected_since: now,
             last_sample: None,
+            unscraped_since: now,
         }
     }
 
-    pub fn scraped(&mut self, (found, report): (Endpoint, Option<Report>), now: Instant) {
-        if let Some(report) = report {
-            self.evidence.report = report;
+    pub fn reported(&mut self, report: Report, interval: Duration, now: Instant) {
+        self.evidence.model_revision = report.model_revision;
+        let limit = interval.saturating_mul(2).saturating_add(MONITOR_LOADING);
+        match report.has_scraper {
+            Some(true) => {
+                self.unscraped_since = now;
+                self.evidence.scrapes = Scrapes::Arriving;
+            }
+            Some(false) if now - self.unscraped_since > limit => {
+                self.evidence.scrapes = Scrapes::Overdue;
+            }
+            Some(false) | None => {}
         }
+    }
+
+    pub fn scraped(&mut self, found: Endpoint, now: Instant) {
         let failed = found != Endpoint::Good;
         let is_confirmed = !failed || self.scrape_failed;
         if is_confirmed {
@@ -142,8 +171,26 @@ mod tests {
             (&bad, &bad),
             (&good, &good),
         ] {
-            history.scraped((found.clone(), None), now);
+            history.scraped(found.clone(), now);
             assert_eq!(history.evidence.endpoint, *expected);
+        }
+    }
+
+    #[test]
+    fn a_scrape_is_overdue_after_two_intervals_and_five_minutes_without_one() {
+        let (start, minute) = (Instant::now(), Duration::from_secs(60));
+        let mut history = History::new(Evidence::default(), start);
+        for (minutes, has_scraper, expected) in [
+            (25, Some(false), Scrapes::Unknown),
+            (26, None, Scrapes::Unknown),
+            (26, Some(false), Scrapes::Overdue),
+            (30, Some(true), Scrapes::Arriving),
+            (55, Some(false), Scrapes::Arriving),
+            (56, Some(false), Scrapes::Overdue),
+        ] {
+            let report = Report { has_scraper, ..Report::default() };
+            history.reported(report, 10 * minute, start + minutes * minute);
+            assert_eq!(history.evidence.scrapes, expected, "at {minutes} minutes");
         }
     }
 

@@ -9,6 +9,6 @@ mod http;
 mod prometheus;
 mod verifier;
 
-pub use self::evidence::{Endpoint, Evidence, Samples};
+pub use self::evidence::{Endpoint, Evidence, Samples, Scrapes};
 pub use self::prometheus::{Prometheus, PrometheusSettings};
 pub use self::verifier::{Targets, Verifier};

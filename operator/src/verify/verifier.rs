@@ -57,10 +57,16 @@ impl Verifier {
             pods.retain(|(pod, _)| {
                 self.histories().get(&pod.metadata.uid).is_none_or(|it| it.next_scrape <= now)
             });
-            let scrape = async |(pod, _): (Arc<Pod>, Duration)| {
+            let scrape = async |(pod, interval): (Arc<Pod>, Duration)| {
                 let Some(address) = pod.address else { return };
-                let found = endpoint::scrape(&self.client, SocketAddr::new(address, PORT)).await;
-                self.record(&pod, targets, |history| history.scraped(found, Instant::now()));
+                let (found, report) =
+                    endpoint::scrape(&self.client, SocketAddr::new(address, PORT)).await;
+                self.record(&pod, targets, |history| {
+                    history.scraped(found, Instant::now());
+                    if let Some(report) = report {
+                        history.reported(report, interval, Instant::now());
+                    }
+                });
             };
             stream::iter(pods).for_each_concurrent(CONCURRENT_SCRAPES, scrape).await;
             sleep(TICK).await;

@@ -67,7 +67,8 @@ impl Namespace {
         ns
     }
 
-    /// Applies the Prometheus or PrometheusAgent `main`. Nothing runs for it.
+    /// Applies the Prometheus or PrometheusAgent `main`. Nothing runs for it, so a service
+    /// is `Selected` only in its pods' first five minutes, before their scrape is overdue.
     pub fn scraper(&self, kind: &str, spec: Value) {
         let version = if kind == "Prometheus" { "v1" } else { "v1alpha1" };
         self.apply_object(&format!("monitoring.coreos.com/{version}"), kind, "main", spec);

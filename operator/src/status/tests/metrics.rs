@@ -1,7 +1,7 @@
 use super::*;
 use crate::selection::Selection;
 use crate::status::metrics::metrics;
-use crate::verify::{Endpoint, Evidence, Samples};
+use crate::verify::{Endpoint, Evidence, Samples, Scrapes};
 
 type Pods<'a> = &'a [(Endpoint, Option<Samples>)];
 
@@ -45,7 +45,7 @@ fn every_reason_has_its_evidence() {
     let unknown = || Ok(Selection::Unknown("forbidden".to_owned()));
     let (cut_off, not_found) =
         (|| Unreachable("refused".to_owned()), || Failing("answers 404".to_owned()));
-    let cases: [(_, Pods, _, _); 18] = [
+    let cases: [(_, Pods, _, _); 21] = [
         (selected(), &[(Good, None), (Pending, None)], "True/Selected", "Prometheus a/b"),
         (
             selected(),
@@ -55,9 +55,12 @@ fn every_reason_has_its_evidence() {
         ),
         (no_crd(), &[(not_found(), Some(Fresh))], "True/Scraped", ""),
         (missed(), &[(Good, Some(Fresh))], "True/Scraped", ""),
-        (no_crd(), &[], "False/ServiceMonitorUnavailable", "no ServiceMonitor CRD"),
+        (no_crd(), &[(Good, None)], "False/ServiceMonitorUnavailable", "no ServiceMonitor CRD"),
+        (no_crd(), &[], "Unknown/NoReadyPods", "no ServiceMonitor CRD"),
         (blocked(), &[(Good, None)], "False/CannotScrape", "may not list pods"),
-        (missed(), &[], "False/NotSelected", "`release=x`"),
+        (missed(), &[(Good, None)], "False/NotSelected", "`release=x`"),
+        (missed(), &[(Pending, None)], "Unknown/Unverified", "`release=x`"),
+        (missed(), &[(Good, Some(Samples::Pending))], "Unknown/Unverified", "`release=x`"),
         (missed(), &[(Good, Some(Stale))], "False/NotSelected", "`release=x`"),
         (
             unknown(),
@@ -94,7 +97,10 @@ fn a_verdict_outlasts_a_new_pod_and_a_new_operator_but_not_new_evidence() {
     let lacking = (Endpoint::Lacking("a"), Some(Samples::Pending));
     for (before, monitor, pods, after) in [
         ("Selected", selected(), vec![unchecked.clone()], "Selected"),
-        ("Selected", missed(), vec![unchecked.clone()], "NotSelected"),
+        ("Selected", missed(), vec![unchecked.clone()], "Unverified"),
+        ("Selected", missed(), vec![(Endpoint::Good, None)], "NotSelected"),
+        ("NotSelected", missed(), vec![unchecked.clone()], "NotSelected"),
+        ("NotSelected", missed(), vec![], "NotSelected"),
         ("Selected", selected(), vec![], "NoReadyPods"),
         ("Scraped", missed(), vec![unqueried.clone()], "Scraped"),
         ("Scraped", selected(), vec![lacking], "EndpointBroken"),
@@ -163,8 +169,8 @@ fn pods_that_something_scrapes_are_not_said_to_be_unscraped() {
     for monitor in [missed(), blocked(), no_crd] {
         let mut monitoring = monitoring(monitor, &[(Endpoint::Good, None)]);
         assert_eq!(metrics(&monitoring, None).state, Truth::False);
-        monitoring.pods[0].1.report.has_scraper = true;
-        assert!(text(metrics(&monitoring, None)).starts_with("Unknown/Unverified: something"));
+        monitoring.pods[0].1.scrapes = Scrapes::Arriving;
+        assert!(text(metrics(&monitoring, None)).starts_with("Unknown/OtherScraper: something"));
     }
 }
 
@@ -173,6 +179,54 @@ fn a_monitor_with_tls_is_believed_only_once_a_scrape_has_come() {
     let mut monitoring =
         Monitoring { uses_tls: true, ..monitoring(selected(), &[(Endpoint::Good, None)]) };
     assert_eq!(metrics(&monitoring, None).reason, Reason::Unverified);
-    monitoring.pods[0].1.report.has_scraper = true;
+    monitoring.pods[0].1.scrapes = Scrapes::Arriving;
     assert_eq!(metrics(&monitoring, None).reason, Reason::Selected);
+}
+
+/// Follows one service through its states: what each ready pod says, and the reason that follows.
+fn assert_reasons(monitor: Result<Selection, Problem>, states: &[(&[Scrapes], &str)]) {
+    let mut previous = InferenceServiceStatus::default();
+    for (step, (scrapes, expected)) in states.iter().enumerate() {
+        let pods = vec![(Endpoint::Good, None); scrapes.len()];
+        let mut monitoring = monitoring(monitor.clone(), &pods);
+        for ((_, evidence), scrapes) in monitoring.pods.iter_mut().zip(*scrapes) {
+            evidence.scrapes = *scrapes;
+        }
+        let roles = Roles { serve: Observed::default(), prefill: None };
+        previous = Observation { monitoring, ..observation(roles, 0) }.status(OWNER, &previous);
+        let found = find(&previous, METRICS_EXPORTED).unwrap();
+        assert_eq!(format!("{}/{}", found.status, found.reason), *expected, "step {step}");
+    }
+}
+
+#[test]
+fn a_prometheus_that_selects_is_believed_only_until_a_scrape_is_overdue() {
+    use Scrapes::*;
+    assert_reasons(
+        selected(),
+        &[
+            (&[Unknown], "True/Selected"),
+            (&[Overdue], "Unknown/ScrapeOverdue"),
+            (&[Unknown], "Unknown/ScrapeOverdue"),
+            (&[Arriving], "True/Selected"),
+            (&[Arriving, Unknown], "True/Selected"),
+            (&[Arriving, Overdue], "Unknown/ScrapeOverdue"),
+        ],
+    );
+}
+
+#[test]
+fn a_scraper_that_cannot_be_seen_is_not_denied_in_a_rollout_or_without_pods() {
+    use Scrapes::*;
+    assert_reasons(
+        missed(),
+        &[
+            (&[], "Unknown/NoReadyPods"),
+            (&[Arriving], "Unknown/OtherScraper"),
+            (&[Unknown], "Unknown/OtherScraper"),
+            (&[], "Unknown/OtherScraper"),
+            (&[Unknown], "Unknown/OtherScraper"),
+            (&[Overdue], "False/NotSelected"),
+        ],
+    );
 }

@@ -13,9 +13,11 @@ fn status_with(
     let pod = |(index, revision): (usize, &Option<&str>)| {
         let mut pod = Pod { changed: at(-(index as i64)).0, ..Pod::default() };
         pod.metadata.name = Some(format!("chat-{index}"));
-        let mut evidence = Evidence::default();
-        evidence.report.model_revision = revision.map(str::to_owned);
-        evidence.endpoint = if revision.is_some() { Endpoint::Good } else { Endpoint::Pending };
+        let evidence = Evidence {
+            model_revision: revision.map(str::to_owned),
+            endpoint: if revision.is_some() { Endpoint::Good } else { Endpoint::Pending },
+            ..Evidence::default()
+        };
         (Arc::new(pod), evidence)
     };
     let revisions = ModelRevisions {
