@@ -22,7 +22,7 @@ const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
 #[resource(inherit = "core::Pod")]
 #[serde(from = "core::Pod")]
 pub struct Pod {
-    /// Only what identifies it.
+    /// Only what identifies it, and when it was created.
     pub metadata: ObjectMeta,
     /// The name of its InferenceService.
     pub service: String,
@@ -146,6 +146,7 @@ impl From<core::Pod> for Pod {
                 namespace: pod.metadata.namespace,
                 uid: pod.metadata.uid,
                 resource_version: pod.metadata.resource_version,
+                creation_timestamp: pod.metadata.creation_timestamp,
                 ..ObjectMeta::default()
             },
         }

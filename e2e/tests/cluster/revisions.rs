@@ -60,3 +60,21 @@ fn later_pods_serve_the_first_commit_and_one_that_cannot_is_reported() {
     change(json!({"model": model}));
     assert_serves(&old);
 }
+
+#[test]
+fn a_service_whose_commit_cannot_be_recorded_is_ready_and_says_so() {
+    let ns = Namespace::new("unrecorded");
+    let _hub = start_hub("unrecorded", "tiny", &["--host", NODE_IP, "--port", "8099"]);
+    ns.kubectl(&format!(
+        "create secret generic hub --from-literal HF_TOKEN=sesame --from-literal HF_ENDPOINT=http://{NODE_IP}:8099"
+    ));
+    ns.kubectl("create quota none --hard configmaps=0");
+    let model = json!({"uri": format!("hf://{HUB_MODEL}"), "secretRef": {"name": "hub"}});
+    ns.apply("chat", json!({"model": model}));
+    let is_unrecorded = || ns.await_condition("chat", SERVING).contains("commit is not recorded");
+    eventually(is_unrecorded, true);
+
+    ns.kubectl("delete quota/none");
+    eventually(is_unrecorded, false);
+    assert!(ns.get("configmap/chat-model-31e06f7d89").is_object());
+}

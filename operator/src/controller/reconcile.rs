@@ -63,8 +63,8 @@ async fn run(
 ) -> Result<Option<Duration>, Error> {
     let now = Timestamp::now();
     let spec = service.spec.as_ref().map_err(|why| Problem::InvalidSpec(why.clone()));
-    let mut roles = serve::serve(&mut pass, spec.clone(), now).await?;
-    let revisions = pin::pin_model(&mut pass, spec.clone().ok(), &mut roles).await?;
+    let roles = serve::serve(&mut pass, spec.clone(), now).await?;
+    let revisions = pin::pin_model(&mut pass, spec.clone().ok(), &roles).await?;
     let monitoring = monitor::monitor(&mut pass, spec).await;
     let generation = service.metadata.generation;
     let observation = Observation { generation, now: Time(now), roles, revisions, monitoring };
@@ -125,7 +125,8 @@ async fn write_status(
 fn requeue_after(observation: &Observation) -> Option<Duration> {
     let Observation { roles, monitoring, revisions, now, .. } = observation;
     let placed = [&monitoring.monitor].into_iter().chain(&monitoring.rule);
-    let mut problems = placed.filter_map(|placed| placed.as_ref().err()).chain(roles.problems());
+    let of_monitoring = placed.filter_map(|placed| placed.as_ref().err());
+    let mut problems = of_monitoring.chain(roles.problems()).chain(&revisions.problem);
     // No watch reports that someone else's object has gone. One does report that a CRD has come.
     if problems.any(|problem| !matches!(problem, Problem::KindUnavailable(_))) {
         return None;

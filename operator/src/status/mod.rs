@@ -75,7 +75,10 @@ impl Observation {
     }
 
     fn serving(&self, previous: Option<&Condition>) -> Finding<Phase> {
-        let found = serving::serving(&self.roles, self.now.0);
+        let mut found = serving::serving(&self.roles, self.now.0);
+        if let Some(warning) = self.revisions.warning() {
+            found.message += &format!(". {warning}");
+        }
         let previous = previous.filter(|it| it.observed_generation == self.generation);
         let as_before = |reason: Reason| {
             let previous = previous.filter(|it| reason.is_reason_of(it))?;

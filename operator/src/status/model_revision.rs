@@ -6,6 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::finding::{Finding, Phase, finding};
 use crate::pod::Pod;
+use crate::problem::Problem;
 use crate::reason::Reason;
 use crate::verify::{Endpoint, Evidence};
 
@@ -18,6 +19,8 @@ pub struct ModelRevisions {
     pub can_pin: bool,
     /// The commit that is on record for the spec's URI.
     pub pinned: Option<String>,
+    /// Why the record cannot be written.
+    pub problem: Option<Problem>,
     /// The ready pods of the current spec, of both roles.
     pub pods: Vec<(Arc<Pod>, Evidence)>,
 }
@@ -38,6 +41,12 @@ impl ModelRevisions {
     pub fn is_awaited(&self, now: Timestamp) -> bool {
         let is_new = |pod: &Pod| now.duration_since(pod.changed) < READ_WAIT;
         self.can_pin && self.pinned.is_none() && self.unread().any(is_new)
+    }
+
+    /// A sentence for the message of `Ready`.
+    pub(super) fn warning(&self) -> Option<String> {
+        let problem = self.problem.as_ref().filter(|_| self.pinned.is_none())?;
+        Some(format!("The model's commit is not recorded, so later pods may differ: {problem}"))
     }
 
     /// What keeps a service whose pods are all ready from being `Ready`.

@@ -47,4 +47,19 @@ impl Observed {
     pub fn current_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods.iter().filter(|pod| pod.template == self.template)
     }
+
+    /// The ready pods of the current spec, without those of a deleted service of the same name,
+    /// which stay ready for a moment.
+    pub fn own_ready_pods(&self) -> Vec<&Arc<Pod>> {
+        let Some(deployment) = &self.deployment else { return Vec::new() };
+        let mut pods: Vec<_> = self.current_pods().filter(|pod| pod.is_ready()).collect();
+        // A pod is older than its Deployment only if it was adopted, as after a restore from a
+        // backup. Then the Deployment counts it.
+        let counted = deployment.status.as_ref().and_then(|it| it.ready_replicas).unwrap_or(0);
+        if pods.len() > usize::try_from(counted).unwrap_or(0) {
+            let created = &deployment.metadata.creation_timestamp;
+            pods.retain(|pod| pod.metadata.creation_timestamp >= *created);
+        }
+        pods
+    }
 }

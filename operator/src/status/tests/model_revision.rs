@@ -23,6 +23,7 @@ fn status_with(
     let revisions = ModelRevisions {
         can_pin: true,
         pinned: pinned.map(str::to_owned),
+        problem: None,
         pods: served.iter().enumerate().map(pod).collect(),
     };
     let roles = Roles { serve: deployment(2, pods(2, 2, 2)), prefill: None };
@@ -54,4 +55,28 @@ fn a_new_operator_changes_nothing_before_it_has_read_the_pods() {
         status_with(None, &[Some("aa"), Some("bb")], &InferenceServiceStatus::default(), 60);
     assert_eq!(status_with(None, &[None, None], &mixed, 90), mixed);
     assert_eq!(status_with(None, &[Some("bb"); 2], &mixed, 90).conditions[0].reason, "Serving");
+}
+
+#[test]
+fn the_pods_of_a_deleted_service_of_the_same_name_are_not_asked_for_the_commit() {
+    let pod = |name: &str, created: i64| {
+        let pod = json!({
+            "metadata": {"name": name, "creationTimestamp": at(created)},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        Arc::new(serde_json::from_value::<Pod>(pod).unwrap())
+    };
+    let own = |observed: Observed| {
+        let observed = Observed { pods: vec![pod("earlier", 9), pod("later", 10)], ..observed };
+        Vec::from_iter(observed.own_ready_pods().iter().map(|pod| pod.name().to_owned()))
+    };
+    let counting = |ready: i32| {
+        let mut observed = deployment(2, pods(2, 2, ready));
+        observed.deployment.as_mut().unwrap().metadata.creation_timestamp = Some(at(10));
+        observed
+    };
+    assert_eq!(own(Observed::default()), [""; 0], "the Deployment is still the deleted service's");
+    assert_eq!(own(counting(0)), ["later"]);
+    assert_eq!(own(counting(1)), ["later"]);
+    assert_eq!(own(counting(2)), ["earlier", "later"], "the Deployment has adopted it");
 }
