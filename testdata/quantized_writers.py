@@ -4,8 +4,6 @@
 linear layer, by their last names, and returns its float32 weight as [output, input].
 """
 
-# mypy: disable-error-code="import-not-found"
-
 import copy
 import shutil
 import tempfile

@@ -6,8 +6,6 @@ usage: openvino_load.py GGUF WORKLOAD SEED      needs: pip install openvino-gena
 Its last line is JSON, with `seconds`, or with `refusal` if the model does not load.
 """
 
-# mypy: disable-error-code="import-not-found"
-
 import json
 import sys
 import time

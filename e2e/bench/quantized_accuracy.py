@@ -12,8 +12,6 @@ if int8 is further from the 16-bit model than Q8_0, or int4 than Q4_0.
 Needs: pip install llama-cpp-python
 """
 
-# mypy: disable-error-code="import-not-found"
-
 import argparse
 import contextlib
 import hashlib

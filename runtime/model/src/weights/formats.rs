@@ -125,8 +125,8 @@ impl Module<'_> {
             ..self.stored(codes, Packing { code, groups: Some(groups) })
         };
         self.check_group_order(&mut stored, "g_idx")?;
+        let zero_points = self.required("qzeros")?.with_type(I32)?;
         if code == Code::Int4 {
-            let zero_points = self.required("qzeros")?.with_type(I32)?;
             stored.zero_points = Some(zero_points.with_shape(&[num_groups, rows / 8])?);
         } else {
             self.check_symmetric(&mut stored, "qzeros", 128 - self.scheme.gptq_zero_offset)?;

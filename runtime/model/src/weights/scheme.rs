@@ -2,7 +2,7 @@
 //! download, and settles the little that the tensors themselves leave open.
 
 use anyhow::{Context, Result, bail, ensure};
-use regex::RegexSet;
+use regex::{Regex, RegexSet};
 use serde_json::Value;
 
 use super::encoding::{Code, Dtype, Groups, Packing, ScaleType};
@@ -101,7 +101,8 @@ fn modules(list: &Value) -> Result<RegexSet> {
     let entries = list.as_array().into_iter().flatten().filter_map(Value::as_str);
     let patterns = entries.filter_map(|entry| match entry.strip_prefix("re:") {
         // One in a syntax that only Python has merely makes an estimate of the size less exact.
-        Some(pattern) => regex::Regex::new(pattern).is_ok().then(|| format!("^(?:{pattern})")),
+        Some(pattern) => Some(format!("^(?:{})", pattern.replace(r"\Z", "$")))
+            .filter(|it| Regex::new(it).is_ok()),
         None if entry == "Linear" => Some(String::new()),
         None => {
             let name = regex::escape(&super::names::canonical(entry)).replace(r"\*", ".*");
