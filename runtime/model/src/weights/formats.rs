@@ -126,8 +126,9 @@ impl Module<'_> {
         };
         self.check_group_order(&mut stored, "g_idx")?;
         let zero_points = self.required("qzeros")?.with_type(I32)?;
+        let zero_points = zero_points.with_shape(&[num_groups, rows * code.bits() / 32])?;
         if code == Code::Int4 {
-            stored.zero_points = Some(zero_points.with_shape(&[num_groups, rows / 8])?);
+            stored.zero_points = Some(zero_points);
         } else {
             self.check_symmetric(&mut stored, "qzeros", 128 - self.scheme.gptq_zero_offset)?;
         }
