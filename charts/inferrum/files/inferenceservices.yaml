@@ -533,7 +533,8 @@ spec:
                   engine:
                     description: |-
                       For the pool's pods, in place of the whole of `spec.engine`. They must run on the same kind
-                      of device as the serving pods, and always get their `quantization` and `kvCacheDtype`.
+                      of device as the serving pods, whose `quantization` and `kvCacheDtype` they inherit and may
+                      not change.
                     nullable: true
                     properties:
                       args:

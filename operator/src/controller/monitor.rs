@@ -57,7 +57,7 @@ async fn place(pass: &mut Pass<'_>, spec: &InferenceServiceSpec) -> (Placed, Opt
 
     let placer = Placer::new(context, pass.labels.clone());
     let (labels, selection) = match placer.place_monitor(monitor).await {
-        Ok((labels, Selection::Selected(_))) if pass.pods.iter().any(|pod| pod.is_ready()) => {
+        Ok((labels, Selection::Selected(_))) => {
             let selection = first_able(pass, placer.known(), &labels).await;
             (labels, selection)
         }

@@ -8,8 +8,8 @@ use super::monitoring::scrape_interval;
 pub const PRE_STOP: i64 = 5;
 const DEFAULT_DRAIN: i32 = 300;
 /// The runtime's own `--final-scrape-timeout`.
-const DEFAULT_FINAL_SCRAPE: i64 = 60;
-/// Beyond a long interval, for a scrape that comes late.
+const DEFAULT_FINAL_SCRAPE: i64 = 75;
+/// Beyond an interval, for a scrape that comes late.
 const SCRAPE_SLACK: i64 = 15;
 /// Lets the runtime close what it could not drain, and exit before it is killed.
 const EXIT: i64 = 5;
@@ -28,7 +28,7 @@ impl Shutdown {
             i64::from(i32::try_from(scrape_interval(spec).as_secs()).unwrap_or(i32::MAX));
         Self {
             drain: drain.unwrap_or(DEFAULT_DRAIN).into(),
-            final_scrape: (interval > DEFAULT_FINAL_SCRAPE).then_some(interval + SCRAPE_SLACK),
+            final_scrape: Some(interval + SCRAPE_SLACK).filter(|&wait| wait > DEFAULT_FINAL_SCRAPE),
         }
     }
 

@@ -131,10 +131,15 @@ impl Monitoring {
         let is_checked = |it: &Evidence| {
             it.endpoint != Endpoint::Pending && it.samples != Some(Samples::Pending)
         };
+        let is_unreadable = |it: &Evidence| matches!(it.endpoint, Endpoint::Unreachable(_));
         if is_expected || self.any(|it| it.scrapes == Scrapes::Arriving) {
             let message =
                 format!("something that the operator cannot see scrapes the pods, although {why}");
             finding(Truth::Unknown, Reason::OtherScraper, message)
+        } else if !self.pods.is_empty() && self.all(is_unreadable) {
+            unverified(format!(
+                "the operator cannot read the pods to see who scrapes them, and {why}"
+            ))
         } else if self.any(is_checked) || was(previous, obstacle.reason) {
             obstacle
         } else if self.pods.is_empty() {

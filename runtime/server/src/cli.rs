@@ -216,7 +216,7 @@ pub struct ServeArgs {
     pub drain_timeout: u32,
 
     /// Seconds that a server which has drained waits for its scrapers to come once more
-    #[arg(long, env = "INFERRUM_FINAL_SCRAPE_TIMEOUT", default_value_t = 60, value_parser = whole_number(0, u32::MAX))]
+    #[arg(long, env = "INFERRUM_FINAL_SCRAPE_TIMEOUT", default_value_t = 75, value_parser = whole_number(0, u32::MAX))]
     pub final_scrape_timeout: u32,
 
     /// The service that this server is part of; a prefill pool refuses servers that name another

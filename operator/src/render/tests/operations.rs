@@ -4,7 +4,7 @@ use crate::names::Labels;
 #[test]
 fn the_grace_period_covers_a_last_scrape_at_any_interval() {
     for (interval, grace, timeout) in
-        [("1s", 370, json!(null)), ("1m", 370, json!(null)), ("5m", 625, json!("315"))]
+        [("1s", 385, json!(null)), ("1m", 385, json!(null)), ("5m", 625, json!("315"))]
     {
         let objects = rendered(json!({"monitoring": {"interval": interval}}));
         assert_eq!(template(&objects)["spec"]["terminationGracePeriodSeconds"], grace);

@@ -175,6 +175,14 @@ fn pods_that_something_scrapes_are_not_said_to_be_unscraped() {
 }
 
 #[test]
+fn pods_that_cannot_be_read_may_have_a_scraper_that_cannot_be_seen() {
+    let unreadable = (Endpoint::Unreachable("timed out".to_owned()), None);
+    let found = metrics(&monitoring(missed(), &[unreadable]), None);
+    assert_eq!((found.state, found.reason), (Truth::Unknown, Reason::Unverified));
+    assert!(found.message.contains("no Prometheus selects"), "{}", found.message);
+}
+
+#[test]
 fn a_monitor_with_tls_is_believed_only_once_a_scrape_has_come() {
     let mut monitoring =
         Monitoring { uses_tls: true, ..monitoring(selected(), &[(Endpoint::Good, None)]) };
