@@ -10,7 +10,8 @@ LDFLAGS := -shared -static-libstdc++ -Wl,--version-script=exports.map,-z,defs,-z
 
 objects = $(patsubst %.cpp,$(OBJECTS)/%.o,$(wildcard $(addsuffix /*.cpp,$(1))))
 
-SHARED_OBJECTS := $(addprefix $(LIBRARIES)/,libcuda.so.1 libnvrtc.so.12 libcublas.so.12 libnccl.so.2)
+SHARED_OBJECTS := $(addprefix $(LIBRARIES)/,libcuda.so.1 libnvrtc.so.12 libcublas.so.12 \
+  libcublasLt.so.12 libnccl.so.2)
 
 libraries: $(SHARED_OBJECTS)
 tests: $(OBJECTS)/self-test $(OBJECTS)/compare-wrappers
@@ -18,6 +19,8 @@ tests: $(OBJECTS)/self-test $(OBJECTS)/compare-wrappers
 $(LIBRARIES)/libcuda.so.1: $(call objects,common driver simt)
 $(LIBRARIES)/libnvrtc.so.12: $(call objects,common nvrtc)
 $(LIBRARIES)/libcublas.so.12: $(call objects,common cublas)
+$(LIBRARIES)/libcublasLt.so.12: $(call objects,common cublas_lt) \
+  $(addprefix $(OBJECTS)/cublas/,gemm.o rules.o)
 $(LIBRARIES)/libnccl.so.2: $(call objects,common nccl)
 
 # A library is renamed into place, so that a process never loads half of one.

@@ -1,7 +1,8 @@
 // The instructions that C++ cannot spell. No other file has inline PTX, and none needs a header of
-// the CUDA toolkit. All of them exist from compute capability 8.0 on.
+// the CUDA toolkit. All but one exist from compute capability 8.0 on.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -24,6 +25,22 @@ DEVICE u32 pack_bf16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+// a * b + c for each half, rounded once. Subnormals are kept, both as operands and as results.
+DEVICE u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 890
+// Rounds both to the nearest FP8 (E4M3), or to the largest if they are beyond it.
+DEVICE u32 pack_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
 
 // 2^x to within 2 ulp. Subnormal results become zero.
 DEVICE float fast_exp2(float x) {

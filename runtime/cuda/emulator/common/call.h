@@ -33,7 +33,7 @@ void trace(const char* symbol);
 // Counts the call, and says whether it is the one that CUDA_EMULATOR_FAIL names.
 bool is_chosen_to_fail(const char* symbol);
 
-// In all four libraries, success is zero.
+// In all five libraries, success is zero.
 template <typename Status, typename Body>
 Status status_of(const char* symbol, const Body& body) {
   try {

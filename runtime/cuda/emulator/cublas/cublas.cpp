@@ -1,34 +1,25 @@
 // cuBLAS's exported functions.
 #include <algorithm>
-#include <array>
-#include <cstring>
-#include <mutex>
 #include <set>
 #include <span>
-#include <utility>
 
 #include "common/driver_services.h"
 #include "common/handles.h"
 #include "common/settings.h"
 #include "cublas/api.h"
 #include "cublas/gemm.h"
-#include "simt/pages.h"
+#include "cublas/rules.h"
 
 using namespace emulator;
 
 namespace {
-
-constexpr size_t WORKSPACE_ALIGNMENT = 256;
-
-// m, n, k and the type of C.
-using Shape = std::array<int, 4>;
 
 // What a handle holds.
 struct State {
   int device = 0;
   CUstream stream = nullptr;
   std::span<char> workspace;
-  std::set<Shape> shapes_issued;
+  std::set<GemmShape> shapes_issued;
 };
 
 auto& states() {
@@ -38,10 +29,7 @@ auto& states() {
 
 std::shared_ptr<State> find_state(const char* symbol, cublasHandle_t handle) {
   auto state = states().get(handle);
-  const int device = load_driver()->current_device(symbol);
-  require(device >= 0, CUBLAS_STATUS_EXECUTION_FAILED);
-  require(device == state->device, CUBLAS_STATUS_EXECUTION_FAILED,
-          "the handle belongs to another device than the current one");
+  require_current(symbol, state->device);
   return state;
 }
 
@@ -62,59 +50,13 @@ void check_matrix(int device, char name, const void* start, size_t value_bytes, 
   }
 }
 
-// cuBLAS loads a kernel onto a device when a shape first needs it.
-void load_kernel(const char* symbol, int device, const Shape& shape) {
-  static std::mutex mutex;
-  static auto& loaded = *new std::set<std::pair<int, Shape>>;
-  const std::scoped_lock lock(mutex);
-  if (loaded.contains({device, shape})) {
-    return;
-  }
-  const std::string action =
-      format("loading the kernel for m=%d n=%d k=%d", shape[0], shape[1], shape[2]);
-  require(load_driver()->forbid_once_collectives_begin(symbol, action.c_str()) == CUDA_SUCCESS,
-          CUBLAS_STATUS_NOT_SUPPORTED);
-  loaded.emplace(device, shape);
-}
-
-// In a capture, cuBLAS allocates if it has no workspace, and loads kernels for a shape it has not
-// seen. Either may or may not work on a given GPU, so neither is allowed here.
-void check_capture(const char* symbol, State& state, const Shape& shape) {
-  if (!load_driver()->is_capturing(symbol, state.stream)) {
-    load_kernel(symbol, state.device, shape);
-    state.shapes_issued.insert(shape);
-    return;
-  }
-  require(!state.workspace.empty(), CUBLAS_STATUS_NOT_SUPPORTED,
-          "a product in a capture needs a workspace, and cublasSetStream resets it");
-  if (!state.shapes_issued.contains(shape)) {
-    refuse(CUBLAS_STATUS_NOT_SUPPORTED, format("m=%d n=%d k=%d was never issued outside a capture",
-                                               shape[0], shape[1], shape[2]));
-  }
-}
-
-// Shows a workspace that was freed, or that shares its first page with live data.
-void scribble(std::span<char> workspace) {
-  std::ranges::fill(workspace.first(std::min(workspace.size(), PAGE_BYTES)), POISON);
-}
-
 }  // namespace
 
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
   const char* symbol = __func__;
   return call(symbol, CUBLAS_STATUS_ALLOC_FAILED, [&] {
-    DriverServices* driver = load_driver();
-    if (driver == nullptr) {
-      refuse(CUBLAS_STATUS_NOT_INITIALIZED, "libcuda.so.1 is missing, or is not the emulator's");
-    }
-    require(major_version(settings().toolkit_version) <= major_version(settings().driver_version),
-            CUBLAS_STATUS_NOT_INITIALIZED);
     const auto state = std::make_shared<State>();
-    state->device = driver->current_device(symbol);
-    require(state->device >= 0, CUBLAS_STATUS_NOT_INITIALIZED);
-    require(driver->forbid_in_capture(symbol) == CUDA_SUCCESS, CUBLAS_STATUS_NOT_INITIALIZED);
-    require(driver->forbid_once_collectives_begin(symbol, "allocation") == CUDA_SUCCESS,
-            CUBLAS_STATUS_ALLOC_FAILED);
+    state->device = start_library(symbol);
     *handle = states().add(state);
   });
 }
@@ -149,11 +91,7 @@ cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, siz
   const char* symbol = __func__;
   return call(symbol, CUBLAS_STATUS_INVALID_VALUE, [&] {
     const auto state = find_state(symbol, handle);
-    require(reinterpret_cast<uintptr_t>(workspace) % WORKSPACE_ALIGNMENT == 0,
-            CUBLAS_STATUS_INVALID_VALUE, "the workspace is not aligned to 256 bytes");
-    require(bytes == 0 || load_driver()->is_device_range(state->device, workspace, bytes),
-            CUBLAS_STATUS_INVALID_VALUE,
-            "the workspace is not within an allocation of this device");
+    check_workspace(state->device, workspace, bytes);
     state->workspace = {static_cast<char*>(workspace), bytes};
   });
 }
@@ -190,7 +128,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
     check_matrix(state->device, 'A', a, sizeof(bf16), m, k, lda);
     check_matrix(state->device, 'B', b, sizeof(bf16), n, k, ldb);
     check_matrix(state->device, 'C', c, c_is_bf16 ? sizeof(bf16) : sizeof(float), n, m, ldc);
-    check_capture(symbol, *state, {m, n, k, c_type});
+    check_capture(symbol, state->device, state->stream, state->workspace, state->shapes_issued,
+                  {m, n, k, c_type});
 
     const Gemm gemm = {
         .m = static_cast<size_t>(m),

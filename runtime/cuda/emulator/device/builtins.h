@@ -120,6 +120,15 @@ inline float __uint_as_float(unsigned bits) {
   return __builtin_bit_cast(float, bits);
 }
 
+// Each digit of `selector` names a byte of the result: 0 to 3 are those of `low`, 4 to 7 of `high`.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  const auto byte = [&](int place) {
+    return static_cast<unsigned>(bytes >> (selector >> 4 * place & 7) * 8 & 0xff) << 8 * place;
+  };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
 inline int __clzll(long long value) {
   return value == 0 ? 64 : __builtin_clzll(value);
 }

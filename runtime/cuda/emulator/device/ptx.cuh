@@ -4,6 +4,7 @@
 
 #include "builtins.h"
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -46,6 +47,19 @@ DEVICE u32 shared_address(const void* pointer) {
 DEVICE u32 pack_bf16(float low, float high) {
   return emulator::to_bf16(low) | static_cast<u32>(emulator::to_bf16(high)) << 16;
 }
+
+// fma.rn.bf16x2
+DEVICE u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
+  return emulator::multiply_add(a, b, c) |
+         static_cast<u32>(emulator::multiply_add(a >> 16, b >> 16, c >> 16)) << 16;
+}
+
+#if __CUDA_ARCH__ >= 890
+// cvt.rn.satfinite.e4m3x2.f32
+DEVICE u32 pack_e4m3(float low, float high) {
+  return emulator::to_e4m3(low) | static_cast<u32>(emulator::to_e4m3(high)) << 8;
+}
+#endif
 
 // ex2.approx.ftz.f32
 DEVICE float fast_exp2(float x) {

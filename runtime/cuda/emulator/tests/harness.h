@@ -32,7 +32,7 @@ bool add_test(Test test);
 
 void check(bool condition, std::source_location place = std::source_location::current());
 
-// In all four libraries, success is zero.
+// In all five libraries, success is zero.
 inline void ok(int status, std::source_location place = std::source_location::current()) {
   check(status == 0, place);
 }

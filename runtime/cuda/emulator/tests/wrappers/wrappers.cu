@@ -1,6 +1,7 @@
 // For the real NVRTC: each use of the product's ptx.cuh three times over. `ours` must compile to
 // the same machine code as `nvidia`, which uses NVIDIA's own wrappers. `mistaken` must not.
 #include <cuda_bf16.h>
+#include <cuda_fp8.h>
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
@@ -26,6 +27,12 @@ struct Ours {
   static DEVICE void wait() { wait_for_copies<1>(); }
 
   static DEVICE u32 pack(float low, float high) { return pack_bf16(low, high); }
+
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return multiply_add_bf16(a, b, c); }
+
+#if __CUDA_ARCH__ >= 890
+  static DEVICE u32 pack_fp8(float low, float high) { return pack_e4m3(low, high); }
+#endif
 };
 
 struct Nvidia {
@@ -57,6 +64,16 @@ struct Nvidia {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
     return *reinterpret_cast<const u32*>(&pair);
   }
+
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+    const auto pair = [](u32 bits) { return *reinterpret_cast<const __nv_bfloat162*>(&bits); };
+    const __nv_bfloat162 result = __hfma2(pair(a), pair(b), pair(c));
+    return *reinterpret_cast<const u32*>(&result);
+  }
+
+  static DEVICE u32 pack_fp8(float low, float high) {
+    return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, __NV_E4M3);
+  }
 };
 
 struct Mistaken {
@@ -77,6 +94,12 @@ struct Mistaken {
   static DEVICE void wait() { wait_for_copies<2>(); }
 
   static DEVICE u32 pack(float low, float high) { return pack_bf16(high, low); }
+
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return multiply_add_bf16(a, c, b); }
+
+#if __CUDA_ARCH__ >= 890
+  static DEVICE u32 pack_fp8(float low, float high) { return pack_e4m3(high, low); }
+#endif
 };
 
 DEVICE uint4* own_row() {
@@ -131,6 +154,16 @@ DEVICE void use_pack(uint4* data) {
   data->z = Wrappers::pack(__uint_as_float(data->x), __uint_as_float(data->y));
 }
 
+template <typename Wrappers>
+DEVICE void use_multiply_add(uint4* data) {
+  data->w = Wrappers::multiply_add(data->x, data->y, data->z);
+}
+
+template <typename Wrappers>
+DEVICE void use_pack_fp8(uint4* data) {
+  data->z = Wrappers::pack_fp8(__uint_as_float(data->x), __uint_as_float(data->y));
+}
+
 #define KERNEL(name, use)                        \
   extern "C" __global__ void name(uint4* data) { \
     use(data + threadIdx.x);                     \
@@ -148,3 +181,7 @@ COMPARE(copy)
 COMPARE(commit)
 COMPARE(wait)
 COMPARE(pack)
+COMPARE(multiply_add)
+#if __CUDA_ARCH__ >= 890
+COMPARE(pack_fp8)
+#endif
