@@ -35,6 +35,12 @@ pub trait Loader<B: Backend> {
 
     fn linear(&mut self, linear: &Linear) -> Result<B::Linear>;
 
+    /// A dense layer's matrix in attention or an MLP. A back end may narrow its input, which it must
+    /// not do for an embedding, a head or a router.
+    fn projection(&mut self, linear: &Linear) -> Result<B::Linear> {
+        self.linear(linear)
+    }
+
     fn norm(&mut self, norm: &Norm) -> Result<B::Norm>;
 
     /// The decoder loads the two projections, the output's bias and the RoPE frequencies itself.
@@ -83,6 +89,34 @@ pub trait Kernels<B: Backend> {
     /// `out = input · weightsᵀ`.
     fn matmul(&mut self, input: &B::Buffer, weights: &B::Linear, out: &mut B::Buffer)
     -> Result<()>;
+
+    /// `add_rms_norm`, and then `matmul` of its result. A back end that passes that on in another
+    /// form need not write `normed`.
+    fn norm_and_matmul(
+        &mut self,
+        residual: &mut B::Buffer,
+        delta: Option<Delta<'_, B>>,
+        norm: &B::Norm,
+        normed: &mut B::Buffer,
+        weights: &B::Linear,
+        out: &mut B::Buffer,
+    ) -> Result<()> {
+        self.add_rms_norm(residual, delta, norm, normed)?;
+        self.matmul(normed, weights, out)
+    }
+
+    /// The same for `activate` and `matmul`.
+    fn activate_and_matmul(
+        &mut self,
+        spec: MlpSpec,
+        gate_up: &B::Buffer,
+        activated: &mut B::Buffer,
+        weights: &B::Linear,
+        out: &mut B::Buffer,
+    ) -> Result<()> {
+        self.activate(spec, gate_up, activated)?;
+        self.matmul(activated, weights, out)
+    }
 
     /// Finishes the queries in `qkv`, and writes the keys and values to their KV slots. In order,
     /// and where the layer has them: the bias, the QK norm, RoPE, and the query scaling.

@@ -77,21 +77,45 @@ impl<B: Backend> Buffers<B> {
     }
 }
 
-impl<B: Backend> ResidualStream<B> {
-    /// For the first block, which follows the embedding and so has no delta to add.
-    pub fn norm(&mut self, kernels: &mut impl Kernels<B>, norm: &B::Norm) -> Result<()> {
-        kernels.add_rms_norm(&mut self.residual, None, norm, &mut self.normed)
-    }
+/// What the block before has left to be added to the residual.
+pub(super) enum Pending<'a, B: Backend> {
+    /// The first block follows the embedding.
+    Nothing,
+    /// With the bias of the GEMM that wrote it.
+    Delta(Option<&'a B::Vector>),
+}
 
-    /// `bias` is that of the GEMM which wrote the delta.
-    pub fn add_and_norm(
+impl<'a, B: Backend> Pending<'a, B> {
+    fn delta(self, values: &'a B::Buffer, scale: f32) -> Option<Delta<'a, B>> {
+        match self {
+            Self::Nothing => None,
+            Self::Delta(bias) => Some(Delta { values, bias, scale }),
+        }
+    }
+}
+
+impl<B: Backend> ResidualStream<B> {
+    pub fn norm(
         &mut self,
         kernels: &mut impl Kernels<B>,
-        bias: Option<&B::Vector>,
+        pending: Pending<B>,
         norm: &B::Norm,
     ) -> Result<()> {
-        let delta = Delta { values: &self.delta, bias, scale: self.delta_scale };
-        kernels.add_rms_norm(&mut self.residual, Some(delta), norm, &mut self.normed)
+        let delta = pending.delta(&self.delta, self.delta_scale);
+        kernels.add_rms_norm(&mut self.residual, delta, norm, &mut self.normed)
+    }
+
+    /// For a block that begins with one GEMM.
+    pub fn norm_and_matmul(
+        &mut self,
+        kernels: &mut impl Kernels<B>,
+        pending: Pending<B>,
+        norm: &B::Norm,
+        weights: &B::Linear,
+        out: &mut B::Buffer,
+    ) -> Result<()> {
+        let delta = pending.delta(&self.delta, self.delta_scale);
+        kernels.norm_and_matmul(&mut self.residual, delta, norm, &mut self.normed, weights, out)
     }
 }
 

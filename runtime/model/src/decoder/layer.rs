@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::buffers::{AllRanks, Buffers};
+use super::buffers::{AllRanks, Buffers, Pending};
 use crate::backend::{Backend, Kernels, Loader};
 use crate::cache_layout::LayerPages;
 use crate::plan::{Attention, Ffn, Heads, LayerPlan, MlpSpec, Norm, Rope};
@@ -16,7 +16,7 @@ pub enum Collectives {
 }
 
 pub(super) struct Layer<B: Backend> {
-    pub norm_before_attention: B::Norm,
+    norm_before_attention: B::Norm,
     attention: AttentionBlock<B>,
     norm_after_attention: Option<B::Norm>,
     norm_before_ffn: B::Norm,
@@ -75,22 +75,25 @@ impl<B: Backend> Layer<B> {
         })
     }
 
-    /// Takes the stream from the layer's normed input to the delta of its feed-forward network.
+    /// Takes the stream from what the layer before left to the delta of its feed-forward network.
     pub fn forward(
         &self,
         kernels: &mut impl Kernels<B>,
         buffers: &mut Buffers<B>,
+        pending: Pending<B>,
         collectives: Collectives,
     ) -> Result<()> {
-        self.attention.forward(kernels, buffers)?;
+        self.attention.forward(kernels, buffers, pending, &self.norm_before_attention)?;
         if let Some(norm) = &self.norm_after_attention {
             kernels.rms_norm(norm, &mut buffers.stream.delta)?;
         }
-        let bias = self.attention.out_bias.as_ref();
-        buffers.stream.add_and_norm(kernels, bias, &self.norm_before_ffn)?;
+        let pending = Pending::Delta(self.attention.out_bias.as_ref());
         match &self.ffn {
-            FfnBlock::Mlp(mlp) => mlp.forward(kernels, buffers)?,
-            FfnBlock::Moe(moe) => moe.forward(kernels, buffers, collectives)?,
+            FfnBlock::Mlp(mlp) => mlp.forward(kernels, buffers, pending, &self.norm_before_ffn)?,
+            FfnBlock::Moe(moe) => {
+                buffers.stream.norm(kernels, pending, &self.norm_before_ffn)?;
+                moe.forward(kernels, buffers, collectives)?;
+            }
         }
         if let Some(norm) = &self.norm_after_ffn {
             kernels.rms_norm(norm, &mut buffers.stream.delta)?;
@@ -109,18 +112,24 @@ impl<B: Backend> AttentionBlock<B> {
         Ok(Self {
             heads: plan.heads,
             rope: ropes.iter().position(|&rope| Some(rope) == plan.rope.as_ref()),
-            qkv: loader.linear(&plan.qkv)?,
+            qkv: loader.projection(&plan.qkv)?,
             attention: loader.attention(plan, pages)?,
-            out: loader.linear(&plan.out)?,
+            out: loader.projection(&plan.out)?,
             out_bias: plan.out_bias.as_ref().map(|bias| loader.vector(bias.read()?)).transpose()?,
         })
     }
 
-    fn forward(&self, kernels: &mut impl Kernels<B>, buffers: &mut Buffers<B>) -> Result<()> {
+    fn forward(
+        &self,
+        kernels: &mut impl Kernels<B>,
+        buffers: &mut Buffers<B>,
+        pending: Pending<B>,
+        norm: &B::Norm,
+    ) -> Result<()> {
         let qkv = buffers.qkv.get(self.heads.qkv_width());
         let attended = buffers.attended.get(self.heads.q_width());
         let rotations = self.rope.map(|index| &buffers.rotations[index]);
-        kernels.matmul(&buffers.stream.normed, &self.qkv, qkv)?;
+        buffers.stream.norm_and_matmul(kernels, pending, norm, &self.qkv, qkv)?;
         kernels.rope_and_store(&self.attention, rotations, qkv)?;
         kernels.attention(&self.attention, qkv, attended)?;
         kernels.matmul(attended, &self.out, &mut buffers.stream.delta)
@@ -132,8 +141,8 @@ impl<B: Backend> FfnBlock<B> {
         Ok(match plan {
             Ffn::Mlp(mlp) => Self::Mlp(MlpBlock {
                 spec: mlp.spec,
-                gate_up: loader.linear(&mlp.gate_up)?,
-                down: loader.linear(&mlp.down)?,
+                gate_up: loader.projection(&mlp.gate_up)?,
+                down: loader.projection(&mlp.down)?,
             }),
             Ffn::Moe(moe) => Self::Moe(MoeBlock {
                 num_experts: moe.spec.num_experts,
@@ -145,12 +154,18 @@ impl<B: Backend> FfnBlock<B> {
 }
 
 impl<B: Backend> MlpBlock<B> {
-    fn forward(&self, kernels: &mut impl Kernels<B>, buffers: &mut Buffers<B>) -> Result<()> {
+    fn forward(
+        &self,
+        kernels: &mut impl Kernels<B>,
+        buffers: &mut Buffers<B>,
+        pending: Pending<B>,
+        norm: &B::Norm,
+    ) -> Result<()> {
         let gate_up = buffers.gate_up.get(2 * self.spec.intermediate_size);
         let activated = buffers.activated.get(self.spec.intermediate_size);
-        kernels.matmul(&buffers.stream.normed, &self.gate_up, gate_up)?;
-        kernels.activate(self.spec, gate_up, activated)?;
-        kernels.matmul(activated, &self.down, &mut buffers.stream.delta)
+        let stream = &mut buffers.stream;
+        stream.norm_and_matmul(kernels, pending, norm, &self.gate_up, gate_up)?;
+        kernels.activate_and_matmul(self.spec, gate_up, activated, &self.down, &mut stream.delta)
     }
 }
 

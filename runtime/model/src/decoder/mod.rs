@@ -5,11 +5,11 @@ mod layer;
 
 use anyhow::Result;
 
-use self::buffers::Buffers;
+use self::buffers::{Buffers, Pending};
 pub use self::layer::Collectives;
 use self::layer::Layer;
 use crate::backend::{Backend, Kernels, Loader};
-use crate::plan::ModelPlan;
+use crate::plan::{Ffn, Linear, ModelPlan};
 use crate::rank::Rank;
 
 /// A model on a device, with every buffer that a forward pass needs.
@@ -73,15 +73,10 @@ impl<B: Backend> Decoder<B> {
             kernels.rotations(frequencies, rotations)?;
         }
         for index in layers {
-            let layer = &self.layers[index];
-            if index == 0 {
-                buffers.stream.norm(kernels, &layer.norm_before_attention)?;
-            } else {
-                buffers.stream.add_and_norm(kernels, None, &layer.norm_before_attention)?;
-            }
-            layer.forward(kernels, buffers, collectives)?;
+            let pending = if index == 0 { Pending::Nothing } else { Pending::Delta(None) };
+            self.layers[index].forward(kernels, buffers, pending, collectives)?;
         }
-        buffers.stream.add_and_norm(kernels, None, &self.final_norm)?;
+        buffers.stream.norm(kernels, Pending::Delta(None), &self.final_norm)?;
         kernels.gather_logit_rows(&buffers.stream.normed, &mut buffers.logit_inputs)?;
         let head = self.head.as_ref().unwrap_or(&self.embedding);
         kernels.matmul(&buffers.logit_inputs, head, &mut buffers.logits)?;
@@ -102,7 +97,14 @@ fn first_of_each_kind(plan: &ModelPlan) -> Vec<usize> {
     let mut kinds = Vec::new();
     let mut firsts = Vec::new();
     for (index, layer) in plan.layers.iter().enumerate() {
-        let kind = (layer.attention.spec(), layer.ffn.spec());
+        // A matrix's packing decides which library or kernel multiplies it.
+        let mut matrices = vec![&layer.attention.qkv, &layer.attention.out];
+        match &layer.ffn {
+            Ffn::Mlp(mlp) => matrices.extend([&mlp.gate_up, &mlp.down]),
+            Ffn::Moe(moe) => matrices.push(&moe.router),
+        }
+        let packings: Vec<_> = matrices.into_iter().map(Linear::packing).collect();
+        let kind = (layer.attention.spec(), layer.ffn.spec(), packings);
         if !kinds.contains(&kind) {
             kinds.push(kind);
             firsts.push(index);
