@@ -58,7 +58,7 @@ impl Host {
             max_num_batched_tokens: 8192,
             prefix_caching: true,
         };
-        let plan = llama_3_1_8b()?;
+        let plan = llama_3_1_8b(None, inferrum_model::KvDtype::Auto)?;
         let device = HostOnly::new(&plan, limits, max_len)?;
         let scheduler = Scheduler::new(limits, &plan.cache_layout().groups);
         let step = Step::default();

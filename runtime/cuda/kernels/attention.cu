@@ -20,9 +20,13 @@
 //
 // Only a tile on the diagonal or at a window's edge is masked. Every query sees all of the others.
 //
+// FP8 pages pass through the ring as they are. Each thread widens what it has copied into a tile of
+// bf16 after the ring, so a value is widened once, however many warps read it.
+//
 // A long context is split over several items. They leave partial results for `merge_attention`.
 
 #include "common.cuh"
+#include "fp8.cuh"
 #include "kv_cache.cuh"
 
 constexpr int GQA_RATIO = HEADS / KV_HEADS;
@@ -79,7 +83,9 @@ struct alignas(32) Partial {
 };
 static_assert(sizeof(Partial) == PARTIAL_BYTES);
 constexpr int SHARED_QUERIES_SIZE = QUERIES_IN_SHARED_MEMORY ? TILE_QUERIES * HEAD_DIM : 0;
-static_assert(ATTENTION_SHARED_BYTES >= (STAGES * TILE_SIZE + SHARED_QUERIES_SIZE) * sizeof(bf16));
+constexpr int STAGE_SIZE = ATTENTION_WARPS * STORED_PAGE_SIZE;
+constexpr int QUERIES_START = STAGES * STAGE_SIZE + WIDENED_TILES * TILE_SIZE;
+static_assert(ATTENTION_SHARED_BYTES >= (QUERIES_START + SHARED_QUERIES_SIZE) * sizeof(bf16));
 static_assert(ATTENTION_SHARED_BYTES >= TILE_QUERIES * sizeof(Partial));
 
 // Partials in global memory are [partial][KV head][query].
@@ -123,7 +129,7 @@ class Ring {
         key_(tile_key_ + threadIdx.x / WARP * BLOCK_SIZE + threadIdx.x % BLOCK_SIZE) {
     look_ahead();
 #pragma unroll
-    for (int turn = 0; turn < STAGES - 1; turn++) {
+    for (int turn = 0; turn < FETCHED_AHEAD; turn++) {
       fetch(turn % 2, stages_.at(turn));
     }
   }
@@ -133,16 +139,50 @@ class Ring {
   DEVICE const bf16* next_values() { return next(1); }
 
  private:
+  // A stage of bf16 is in use while it is multiplied, and one of FP8 only until it is widened.
+  static constexpr int FETCHED_AHEAD = KV_IS_FP8 ? STAGES : STAGES - 1;
+
   // A warp copies a page 16 dimensions at a time, and a lane always the same key of it.
   static DEVICE int offset_of_lane() { return threadIdx.x % WARP * VECTOR; }
 
   // Waits for the next stage. The whole block is then done with the one before, which is refilled.
   DEVICE const bf16* next(int is_value) {
+    if (KV_IS_FP8) {
+      return next_widened(is_value);
+    }
     wait_for_copies<STAGES - 2>();
     __syncthreads();  // Each warp has waited for its own page only.
     fetch((is_value + STAGES - 1) % 2, stages_.previous());
     stages_.advance();
     return stages_.previous();
+  }
+
+  // With two widened tiles, keys and values each have their own, and one barrier is enough.
+  DEVICE const bf16* next_widened(int is_value) {
+    bf16* tile = stages_.at(STAGES) + (WIDENED_TILES > 1 ? is_value * TILE_SIZE : 0);
+    wait_for_copies<FETCHED_AHEAD - 1>();
+    if (WIDENED_TILES == 1) {
+      __syncthreads();  // The widened tile is free.
+    }
+    const u32 page = threadIdx.x / WARP;
+    const bf16* from = stages_.current() + page * STORED_PAGE_SIZE + offset_of_lane();
+    bf16* to = tile + page * PAGE_SIZE +
+               offset_in_page(threadIdx.x % BLOCK_SIZE, threadIdx.x / BLOCK_SIZE % 2 * 2 * VECTOR);
+#pragma unroll
+    for (int offset = 0; offset < STORED_PAGE_SIZE; offset += WARP * VECTOR) {
+      const uint4 codes = *reinterpret_cast<const uint4*>(from + offset);
+      widen(codes.x, codes.y, to + 2 * offset);
+      widen(codes.z, codes.w, to + 2 * offset + offset_in_page(0, VECTOR));
+    }
+    __syncthreads();  // Every page is widened.
+    fetch((is_value + STAGES) % 2, stages_.current());
+    stages_.advance();
+    return tile;
+  }
+
+  static DEVICE void widen(u32 low, u32 high, bf16* to) {
+    *reinterpret_cast<uint4*>(to) =
+        make_uint4(e4m3_pair(low, 0), e4m3_pair(low, 1), e4m3_pair(high, 0), e4m3_pair(high, 1));
   }
 
   // Reads a block's id a tile early, so that no copy waits for its address. The table may end with
@@ -162,9 +202,9 @@ class Ring {
     }
     if (tile_key_ < end_key_) {
       const bf16* from = page_ + page_offset(0, is_value, 0);
-      bf16* to = stage + threadIdx.x / WARP * PAGE_SIZE + offset_of_lane();
+      bf16* to = stage + threadIdx.x / WARP * STORED_PAGE_SIZE + offset_of_lane();
 #pragma unroll
-      for (int offset = 0; offset < PAGE_SIZE; offset += WARP * VECTOR) {
+      for (int offset = 0; offset < STORED_PAGE_SIZE; offset += WARP * VECTOR) {
         copy_async(to + offset, from + offset, key_ < end_key_);
       }
     }
@@ -182,7 +222,7 @@ class Ring {
   u32 key_;
   const bf16* page_ = nullptr;
   u32 next_block_;
-  Stages<STAGES, TILE_SIZE> stages_;
+  Stages<STAGES, STAGE_SIZE> stages_;
 };
 
 // A lane's part of its warp's queries, as the left operands of `mma`: one for each 16 dimensions.
@@ -208,7 +248,7 @@ class Queries<true> {
 
  private:
   static DEVICE uint4* place_of(int slice) {
-    uint4* after_ring = reinterpret_cast<uint4*>(Stages<STAGES, TILE_SIZE>::at(STAGES));
+    uint4* after_ring = reinterpret_cast<uint4*>(shared_memory()) + QUERIES_START / VECTOR;
     return after_ring + slice * ATTENTION_THREADS + threadIdx.x;
   }
 };
@@ -435,7 +475,7 @@ DEVICE void attend(const WorkItem& item, const u32* tables, const bf16* qkv, con
 extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, ATTENTION_BLOCKS_PER_SM)
     attention(const WorkItem* __restrict__ items, const u32* __restrict__ lists,
               const u32* __restrict__ table_start, const bf16* __restrict__ qkv,
-              const bf16* __restrict__ cache, const float* __restrict__ sinks,
+              const bf16* __restrict__ cache, double value_scale, const float* __restrict__ sinks,
               Partial* __restrict__ partials, bf16* __restrict__ out) {
   const WorkItem item = items[blockIdx.x / KV_HEADS];
   const u32* tables = lists + *table_start;
@@ -459,6 +499,9 @@ extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, ATTENTION_BLOCKS
       combined.add<ATTENTION_WARPS>(of_warps + query, ATTENTION_WARPS, MMA_ROWS, dimension);
     } else {
       combined.add<1>(of_warps + query, 1, 0, dimension);
+    }
+    if (KV_IS_FP8) {
+      multiply(combined.values, static_cast<float>(value_scale));
     }
     if (item.partial == NONE) {
       combined.finish(item.first_query + query, kv_head, dimension, sinks, out);

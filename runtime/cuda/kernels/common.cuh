@@ -25,6 +25,10 @@ struct TokenRow {
 };
 static_assert(sizeof(TokenRow) == TOKEN_ROW_BYTES);
 
+DEVICE u32 input_token(TokenRow row, const u32* last_samples) {
+  return row.sample_slot == NONE ? row.token : last_samples[row.sample_slot];
+}
+
 // A row's logits processors. `mask`, `biases` and `history` are word offsets into the step's lists.
 struct RowProcessors {
   // NONE if every token is allowed.
@@ -125,20 +129,40 @@ DEVICE float sigmoid_times(float x, float factor) {
   return __fdividef(factor, 1 + fast_exp2(-x * LOG2_E));
 }
 
+// Before compute capability 9.0, bf16 has no multiplication but the multiply-add.
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  constexpr u32 NEGATIVE_ZERO = 0x80008000;
+  return multiply_add_bf16(a, b, NEGATIVE_ZERO);
+}
+
+DEVICE float2 unpack_bf16(u32 pair) {
+  return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+}
+
 struct Vector {
   float at[VECTOR];
 };
 
-DEVICE Vector load(const bf16* from) {
-  const uint4 bits = *reinterpret_cast<const uint4*>(from);
+DEVICE Vector from_bits(uint4 bits) {
   const u32 pairs[] = {bits.x, bits.y, bits.z, bits.w};
   Vector vector;
 #pragma unroll
   for (int pair = 0; pair < VECTOR / 2; pair++) {
-    vector.at[2 * pair] = __uint_as_float(pairs[pair] << 16);
-    vector.at[2 * pair + 1] = __uint_as_float(pairs[pair] & 0xffff0000);
+    const float2 values = unpack_bf16(pairs[pair]);
+    vector.at[2 * pair] = values.x;
+    vector.at[2 * pair + 1] = values.y;
   }
   return vector;
+}
+
+DEVICE uint4 to_bits(const Vector& vector) {
+  const float* at = vector.at;
+  return make_uint4(pack_bf16(at[0], at[1]), pack_bf16(at[2], at[3]), pack_bf16(at[4], at[5]),
+                    pack_bf16(at[6], at[7]));
+}
+
+DEVICE Vector load(const bf16* from) {
+  return from_bits(*reinterpret_cast<const uint4*>(from));
 }
 
 DEVICE Vector load(const float* from) {
@@ -149,10 +173,7 @@ DEVICE Vector load(const float* from) {
 
 // To global memory. The compiler splits a plain assignment into four stores in some kernels.
 DEVICE void store(bf16* to, const Vector& vector) {
-  const float* at = vector.at;
-  const uint4 bits = make_uint4(pack_bf16(at[0], at[1]), pack_bf16(at[2], at[3]),
-                                pack_bf16(at[4], at[5]), pack_bf16(at[6], at[7]));
-  __stwb(reinterpret_cast<uint4*>(to), bits);
+  __stwb(reinterpret_cast<uint4*>(to), to_bits(vector));
 }
 
 DEVICE void store(float* to, const Vector& vector) {

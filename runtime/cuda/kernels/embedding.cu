@@ -18,8 +18,7 @@ DEVICE void copy_hidden(bf16* to, const bf16* from, float scale) {
 extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
     embed(const TokenRow* __restrict__ rows, const u32* __restrict__ last_samples,
           const bf16* __restrict__ table, double embedding_scale, bf16* __restrict__ out) {
-  const TokenRow row = rows[blockIdx.x];
-  const u32 token = row.sample_slot == NONE ? row.token : last_samples[row.sample_slot];
+  const u32 token = input_token(rows[blockIdx.x], last_samples);
   copy_hidden(out + start_of_row(HIDDEN), table + static_cast<u64>(token) * HIDDEN,
               static_cast<float>(embedding_scale));
 }

@@ -153,13 +153,7 @@ class TileGemm {
 };
 
 DEVICE float activate(float gate, float up) {
-  if (!IS_CLAMPED) {
-    return sigmoid_times(gate, gate) * up;
-  }
-  // Not fminf, which would turn a NaN into the limit.
-  gate = gate > SWIGLU_LIMIT ? SWIGLU_LIMIT : gate;
-  up = up > SWIGLU_LIMIT ? SWIGLU_LIMIT : up < -SWIGLU_LIMIT ? -SWIGLU_LIMIT : up;
-  return sigmoid_times(SWIGLU_ALPHA * gate, gate) * (up + 1);
+  return Swiglu{IS_CLAMPED, SWIGLU_ALPHA, SWIGLU_LIMIT}(gate, up);
 }
 
 // Gate, up and the activation. Of every 16 columns, 8 are gates and 8 their ups, so a lane ends up

@@ -39,3 +39,20 @@ struct alignas(16) Tile {
   u32 padding;
 };
 static_assert(sizeof(Tile) == TILE_BYTES);
+
+// An expert's activation. `alpha` and `limit` belong to the clamped one.
+struct Swiglu {
+  bool is_clamped;
+  float alpha;
+  float limit;
+
+  DEVICE float operator()(float gate, float up) const {
+    if (!is_clamped) {
+      return sigmoid_times(gate, gate) * up;
+    }
+    // Not fminf, which would turn a NaN into the limit.
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return sigmoid_times(alpha * gate, gate) * (up + 1);
+  }
+};

@@ -2,6 +2,7 @@
 // rows are computed like any other.
 
 #include "common.cuh"
+#include "fp8_row.cuh"
 
 constexpr int STRIDE = ROW_THREADS * VECTOR;
 constexpr int TURNS = (HIDDEN + STRIDE - 1) / STRIDE;
@@ -10,7 +11,7 @@ DEVICE int column_of(int turn) {
   return turn * STRIDE + threadIdx.x * VECTOR;
 }
 
-// `read` gives the vector at a column, and `write` takes a column, that vector and its norm.
+// `read` gives the vector at a column, and `write` takes a turn, its vector and the norm.
 template <class Read, class Write>
 DEVICE void normalize_row(const float* weight, Read read, Write write) {
   // No branch or store comes between the loads, so they all go out at once. A thread that is past
@@ -38,14 +39,14 @@ DEVICE void normalize_row(const float* weight, Read read, Write write) {
       for (int i = 0; i < VECTOR; i++) {
         normed.at[i] = values[turn].at[i] * scale * weights[turn].at[i];
       }
-      write(column_of(turn), values[turn], normed);
+      write(turn, values[turn], normed);
     }
   }
 }
 
-template <bool HAS_BIAS>
+template <bool HAS_BIAS, class Write>
 DEVICE void add_and_normalize(bf16* residual, const bf16* delta, const float* bias,
-                              float delta_scale, const float* weight, bf16* out) {
+                              float delta_scale, const float* weight, Write write) {
   const u64 start = start_of_row(HIDDEN);
   const auto read = [&](int column) {
     Vector sum = load(residual + start + column);
@@ -59,25 +60,46 @@ DEVICE void add_and_normalize(bf16* residual, const bf16* delta, const float* bi
     }
     return sum;
   };
-  normalize_row(weight, read, [&](int column, const Vector& sum, const Vector& normed) {
-    store(residual + start + column, sum);
-    store(out + start + column, normed);
+  normalize_row(weight, read, [&](int turn, const Vector& sum, const Vector& normed) {
+    store(residual + start + column_of(turn), sum);
+    write(turn, normed);
   });
 }
 
-// Adds (delta + bias) * delta_scale to the residual, and writes the norm of the sum. The delta and
-// the bias may be null.
+// Adds (delta + bias) * delta_scale to the residual, and gives `write` each turn of the sum's norm.
+// The delta and the bias may be null.
+template <class Write>
+DEVICE void add_then_norm(bf16* residual, const bf16* delta, const float* bias, double delta_scale,
+                          const float* weight, Write write) {
+  const float scale = static_cast<float>(delta_scale);
+  if (bias) {
+    add_and_normalize<true>(residual, delta, bias, scale, weight, write);
+  } else {
+    add_and_normalize<false>(residual, delta, bias, scale, weight, write);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
     add_rms_norm(bf16* __restrict__ residual, const bf16* __restrict__ delta,
                  const float* __restrict__ bias, double delta_scale,
                  const float* __restrict__ weight, bf16* __restrict__ out) {
-  const float scale = static_cast<float>(delta_scale);
-  if (bias) {
-    add_and_normalize<true>(residual, delta, bias, scale, weight, out);
-  } else {
-    add_and_normalize<false>(residual, delta, bias, scale, weight, out);
-  }
+  add_then_norm(residual, delta, bias, delta_scale, weight, [&](int turn, const Vector& normed) {
+    store(out + start_of_row(HIDDEN) + column_of(turn), normed);
+  });
 }
+
+#if HAS_FP8_KERNELS
+extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
+    add_rms_norm_fp8(bf16* __restrict__ residual, const bf16* __restrict__ delta,
+                     const float* __restrict__ bias, double delta_scale,
+                     const float* __restrict__ weight, u8* __restrict__ codes,
+                     float* __restrict__ scales, u64 scale_copies, u64 scale_stride) {
+  Fp8Row<HIDDEN, ROW_THREADS> row;
+  add_then_norm(residual, delta, bias, delta_scale, weight,
+                [&](int turn, const Vector& normed) { row.set(turn, normed); });
+  row.write({codes, scales, scale_copies, scale_stride});
+}
+#endif
 
 // Replaces each row by its norm.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
@@ -85,5 +107,5 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
   bf16* row = rows + start_of_row(HIDDEN);
   normalize_row(
       weight, [&](int column) { return load(row + column); },
-      [&](int column, const Vector&, const Vector& normed) { store(row + column, normed); });
+      [&](int turn, const Vector&, const Vector& normed) { store(row + column_of(turn), normed); });
 }

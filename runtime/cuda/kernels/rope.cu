@@ -9,6 +9,7 @@
 //          <------ ROTARY_DIM ------->
 
 #include "common.cuh"
+#include "fp8.cuh"
 #include "kv_cache.cuh"
 
 constexpr int HALF_HEAD = HEAD_DIM / 2;
@@ -43,13 +44,27 @@ DEVICE float query_scale(u32 position) {
   return 1 + QUERY_SCALING_BETA * logf(1 + static_cast<float>(intervals));
 }
 
+// An FP8 cache holds each value divided by `scale`.
+DEVICE void store_in_page(bf16* page, int token, int dimension, Vector vector, float scale) {
+  if (!KV_IS_FP8) {
+    store(page + offset_in_page(token, dimension), vector);
+    return;
+  }
+  multiply(vector, __fdividef(1, scale));
+  const float* at = vector.at;
+  bf16* whole = page + offset_in_page(token, dimension / (2 * VECTOR) * VECTOR);
+  reinterpret_cast<uint2*>(whole)[dimension / VECTOR % 2] =
+      make_uint2(e4m3_word(at[0], at[2], at[1], at[3]), e4m3_word(at[4], at[6], at[5], at[7]));
+}
+
 // `kv_slots` are those of the layer's cache group. A padding row has none, and writes nothing.
-// `norms` are the weights for a query head, and then those for a key head.
+// `norms` are the weights for a query head, and then those for a key head. With an FP8 cache, the
+// queries take on the keys' scale, so that attention need not know it.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
     rope_and_store(const TokenRow* __restrict__ rows, const u32* __restrict__ kv_slots,
                    const float* __restrict__ rotations, const float* __restrict__ bias,
-                   const float* __restrict__ norms, bf16* __restrict__ qkv,
-                   bf16* __restrict__ cache) {
+                   const float* __restrict__ norms, double key_scale, double value_scale,
+                   bf16* __restrict__ qkv, bf16* __restrict__ cache) {
   const int thread = blockIdx.y * ROW_THREADS + threadIdx.x;
   if (thread / WARP * WARP >= ALL_HEADS * LANES_PER_HEAD) {
     return;
@@ -97,6 +112,12 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
     multiply(y, scale);
   }
 
+  const float cache_scale = static_cast<float>(is_value ? value_scale : key_scale);
+  if (KV_IS_FP8 && is_query) {
+    multiply(x, cache_scale);
+    multiply(y, cache_scale);
+  }
+
   if (kv_slot == NONE || is_spare) {
     return;
   }
@@ -106,6 +127,6 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, MIN_ROW_BLOCKS)
     return;
   }
   bf16* page = cache + page_offset(kv_slot / BLOCK_SIZE, is_value, (head - HEADS) % KV_HEADS);
-  store(page + offset_in_page(kv_slot % BLOCK_SIZE, x_start), x);
-  store(page + offset_in_page(kv_slot % BLOCK_SIZE, y_start), y);
+  store_in_page(page, kv_slot % BLOCK_SIZE, x_start, x, cache_scale);
+  store_in_page(page, kv_slot % BLOCK_SIZE, y_start, y, cache_scale);
 }

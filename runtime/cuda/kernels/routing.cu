@@ -56,14 +56,15 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS, 1)
 }
 
 // A counting sort, by one block. The order of an expert's places differs from run to run, but no
-// result depends on it. `rows` gets the row at each place.
+// result depends on it. `choices` are those of one pass's rows, and `rows` gets the row at each
+// place, counted from the first of the pass.
 extern "C" __global__ void __launch_bounds__(GROUPING_THREADS, 1)
-    group_by_expert(const MoeBatch* __restrict__ batch, Choice* __restrict__ choices,
+    group_by_expert(const MoeBatch* __restrict__ batch, Choice* __restrict__ choices, u64 num_rows,
                     u32* __restrict__ rows, Tile* __restrict__ tiles, u32* __restrict__ num_tiles) {
   static_assert(EXPERTS <= GROUPING_THREADS);
   u32* counts = reinterpret_cast<u32*>(shared_memory());
   u32* next_places = counts + GROUPING_THREADS;
-  const u32 num_choices = batch->ranks * batch->bucket * EXPERTS_PER_TOKEN;
+  const u32 num_choices = num_rows * EXPERTS_PER_TOKEN;
 
   counts[threadIdx.x] = 0;
   __syncthreads();

@@ -32,7 +32,6 @@ pub(crate) struct Planner {
 
 impl Planner {
     pub fn new(heads: Heads, cache_group: CacheGroup, wave: usize, tuning: &Tuning) -> Self {
-        let tuning = tuning.attention(heads.dim);
         Self {
             heads,
             cache_group,

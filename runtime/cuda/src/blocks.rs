@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, ensure};
 use inferrum_engine::BlockId;
-use inferrum_model::{KvBlocks, KvFormat};
+use inferrum_model::{KvBlocks, KvDtype, KvFormat};
 
 use crate::driver::{Event, Pinned, Stream};
 use crate::kv_cache::KvCache;
@@ -19,13 +19,14 @@ const STAGING_BYTES: usize = 4 << 20;
 /// whoever dropped this.
 pub struct CudaBlocks {
     copier: Weak<Mutex<Copier>>,
+    dtype: KvDtype,
     block_bytes: usize,
 }
 
 impl CudaBlocks {
-    pub(crate) fn of(copier: &Arc<Mutex<Copier>>) -> Self {
+    pub(crate) fn of(copier: &Arc<Mutex<Copier>>, dtype: KvDtype) -> Self {
         let block_bytes = copier.lock().unwrap_or_else(PoisonError::into_inner).block_bytes;
-        Self { copier: Arc::downgrade(copier), block_bytes }
+        Self { copier: Arc::downgrade(copier), dtype, block_bytes }
     }
 
     fn with(&self, copy: impl FnOnce(&mut Copier) -> Result<()>) -> Result<()> {
@@ -36,7 +37,11 @@ impl CudaBlocks {
 
 impl KvBlocks for CudaBlocks {
     fn format(&self) -> KvFormat {
-        KvFormat { dtype: "bf16", layout: "cuda-1", block_bytes: self.block_bytes }
+        let (dtype, layout) = match self.dtype {
+            KvDtype::Auto => ("bf16", "cuda-1"),
+            KvDtype::Fp8 => ("fp8_e4m3", "cuda-fp8-1"),
+        };
+        KvFormat { dtype, layout, block_bytes: self.block_bytes }
     }
 
     fn read(&mut self, blocks: &[BlockId], to: &mut [u8]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The largest step, which every buffer has room for.
 
 use inferrum_engine::{BLOCK_SIZE, CacheGroup};
-use inferrum_model::Rank;
+use inferrum_model::{Rank, Rows};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Capacity {
@@ -17,6 +17,15 @@ impl Capacity {
     /// The most spans, and so the most logit rows, in a step of that many tokens.
     pub fn spans_in(&self, tokens: usize) -> usize {
         self.sequences.min(tokens)
+    }
+
+    /// How many rows a buffer has room for.
+    pub fn rows(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens,
+            Rows::Logits => self.spans_in(self.tokens),
+            Rows::AllRanks => self.rank.count * self.tokens,
+        }
     }
 }
 

@@ -14,11 +14,12 @@ use crate::capacity::Capacity;
 use crate::driver::launch::{self, Launch};
 use crate::driver::{Comm, Event, Gpu, Graph, Pinned, Stream};
 use crate::kernels::CudaKernels;
-use crate::loader::{CudaLoader, PIECE_BYTES};
+use crate::loader::CudaLoader;
 use crate::operations::Cuda;
 use crate::packet::Encoder;
 use crate::program::Program;
 use crate::sizing::{self, KvSize, Memory};
+use crate::staging::PIECE_BYTES;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -85,8 +86,12 @@ impl CudaDevice {
 
         let stream = Arc::new(Stream::new(gpu)?);
         let capacity = options.capacity(rank);
-        let decoder =
-            Decoder::load(&mut CudaLoader::new(&stream, capacity, PIECE_BYTES)?, plan, rank)?;
+        let mut loader = CudaLoader::new(&stream, capacity, PIECE_BYTES)?;
+        let decoder = Decoder::load(&mut loader, plan, rank)?;
+        if rank.index == 0 {
+            loader.matrices.log_fp8();
+        }
+        drop(loader);
         let program = program(&stream)?;
         let cache = program.specs.cache.clone();
         let encoder =
@@ -120,7 +125,8 @@ impl CudaDevice {
     }
 
     pub fn blocks(&self) -> Result<CudaBlocks> {
-        self.copier.as_ref().map(CudaBlocks::of).context("there is no cache")
+        let copier = self.copier.as_ref().context("there is no cache")?;
+        Ok(CudaBlocks::of(copier, self.kernels.program.specs.kv_dtype()))
     }
 
     pub fn num_blocks(&self) -> usize {

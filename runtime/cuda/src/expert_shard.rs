@@ -5,6 +5,7 @@
 use inferrum_model::{MoeSpec, Rank};
 
 use crate::abi::MoeBatch;
+use crate::packed_gemm::PieceShape;
 use crate::tuning::Tuning;
 
 /// What one block of a grouped GEMM computes.
@@ -45,12 +46,26 @@ impl ExpertShard {
         }
     }
 
-    pub fn max_places(&self, bucket: usize) -> usize {
-        self.rank.count * bucket * self.spec.top_k.min(self.own_experts())
+    /// The same choice for packed weights, whose kernel also has a shape for decoding.
+    pub fn piece_shape(&self, bucket: usize) -> PieceShape {
+        let small = PieceShape::SMALL;
+        let usual_rows = self.choices(bucket) / self.spec.num_experts;
+        if self.has_many_rows(bucket) {
+            PieceShape::LARGE
+        } else if usual_rows <= small.tokens / 2 || self.rank.count * bucket <= small.tokens {
+            small
+        } else {
+            PieceShape::MEDIUM
+        }
     }
 
-    pub fn max_tiles(&self, bucket: usize, tile_rows: usize) -> usize {
-        let places = self.max_places(bucket);
+    /// For a pass over that many rows.
+    pub fn max_places(&self, rows: usize) -> usize {
+        rows * self.spec.top_k.min(self.own_experts())
+    }
+
+    pub fn max_tiles(&self, rows: usize, tile_rows: usize) -> usize {
+        let places = self.max_places(rows);
         places / tile_rows + places.min(self.own_experts())
     }
 

@@ -10,6 +10,8 @@ pub(crate) const VECTOR: usize = 8;
 
 /// For the kernels in which a block works on one row.
 pub(crate) const ROW: Geometry = Geometry { threads: 256, shared_bytes: 32 };
+/// For those that quantize a row, and so must hold all of it, however wide.
+pub(crate) const WHOLE_ROW: Geometry = Geometry { threads: 512, shared_bytes: 64 };
 pub(crate) const SAMPLE: Geometry = Geometry { threads: 1024, shared_bytes: 9 << 10 };
 /// For `group_by_expert`, which has a thread and two counters for each expert.
 pub(crate) const GROUPING: Geometry = Geometry { threads: 1024, shared_bytes: 8 << 10 };

@@ -6,20 +6,29 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use inferrum_engine::Step;
 use inferrum_model::{Delta, Kernels, MlpSpec, MoeSpec, Rank, Rows};
 
 use crate::abi::Sampled;
-use crate::driver::{Address, Blas, Comm, DeviceMemory, Matmul, Pinned, Stream, float_argument};
+use crate::driver::launch::{Gemm, Operands, Operation};
+use crate::driver::{
+    Address, Blas, Comm, DeviceMemory, Fp8Gemm, Fp8Matmul, Fp8Shape, Matmul, Pinned, Stream,
+    float_argument,
+};
 use crate::expert_shard::ExpertShard;
+use crate::fp8::Fp8Spec;
 use crate::fused_moe::{FusedMoe, Launcher};
 use crate::geometry::{ROW, VECTOR, padded, rope_lanes_per_head};
 use crate::kv_cache::KvCache;
-use crate::operations::{Attention, Buffer, Cuda, Matrix, Moe, Norm, Vector, address_of};
+use crate::operations::{Attention, Buffer, Cuda, Matrix, Moe, Norm, Storage, Vector, address_of};
+use crate::packed_gemm::{Epilogue, PackedGemm, PieceShape, Tokens};
 use crate::packet::{Encoder, Layout, WorkList};
 use crate::program::{BySpec, Program};
-use crate::specs::CacheShape;
+use crate::specs::{CacheShape, Specs};
+use crate::tuning::Tuning;
+
+const NO_FP8: &str = "the model has no kernels for FP8 arithmetic";
 
 pub(crate) struct CudaKernels {
     pub stream: Arc<Stream>,
@@ -36,6 +45,8 @@ pub(crate) struct CudaKernels {
     pub fused_moes: BySpec<MoeSpec, FusedMoe>,
     pub program: Arc<Program>,
     pub blas: Blas,
+    /// The input of the next FP8 GEMM. It is absent if the model can have none.
+    pub fp8_input: Option<Fp8Input>,
     /// Absent until the memory that is left for it is known.
     cache: Option<Arc<KvCache>>,
     packet: DeviceMemory,
@@ -43,38 +54,90 @@ pub(crate) struct CudaKernels {
     processed_logits: DeviceMemory,
 }
 
+pub(crate) struct Fp8Input {
+    pub codes: DeviceMemory,
+    pub scales: DeviceMemory,
+}
+
+/// The sizes of the buffers in [`CudaKernels`].
+pub(crate) struct StepBytes {
+    last_samples: usize,
+    token_counts: usize,
+    results: usize,
+    packet: usize,
+    partials: usize,
+    processed_logits: usize,
+    fp8_codes: usize,
+    fp8_scales: usize,
+    fused_moes: usize,
+}
+
+impl StepBytes {
+    pub fn of(specs: &Specs, encoder: &Encoder, tuning: Tuning) -> Self {
+        let capacity = encoder.capacity();
+        let logit_rows = capacity.rows(Rows::Logits);
+        let fp8 = |part: usize| specs.fp8.iter().map(|spec| spec.input_bytes(capacity)[part]).max();
+        let fused_moe = |&spec| {
+            let shard = ExpertShard { spec, rank: capacity.rank, tuning };
+            FusedMoe::bytes(shard, capacity.tokens, FusedMoe::pass_rows(shard, capacity.tokens))
+        };
+        Self {
+            last_samples: capacity.sequences * size_of::<u32>(),
+            token_counts: capacity.sequences * specs.vocab_size * size_of::<u32>(),
+            results: logit_rows * size_of::<Sampled>(),
+            packet: encoder.max_bytes(),
+            partials: encoder.max_partial_bytes(),
+            processed_logits: logit_rows * padded(specs.vocab_size) * size_of::<f32>(),
+            fp8_codes: fp8(0).unwrap_or(0),
+            fp8_scales: fp8(1).unwrap_or(0),
+            fused_moes: specs.moes.iter().flat_map(fused_moe).sum(),
+        }
+    }
+
+    pub fn total(&self) -> usize {
+        let sampling = self.last_samples + self.token_counts + self.results + self.processed_logits;
+        sampling + self.packet + self.partials + self.fp8_codes + self.fp8_scales + self.fused_moes
+    }
+}
+
 impl CudaKernels {
     pub fn new(stream: &Arc<Stream>, program: Arc<Program>, encoder: Encoder) -> Result<Self> {
         let gpu = stream.gpu();
         let allocate =
             |len| DeviceMemory::new(gpu, len, "steps (--max-num-batched-tokens, --max-num-seqs)");
+        let zeroed = |len| {
+            let memory = allocate(len)?;
+            stream.fill(&memory, 0..len, 0).map(|()| memory)
+        };
         let capacity = encoder.capacity();
         let fused_moe = |&spec: &MoeSpec| {
             let shard = ExpertShard { spec, rank: capacity.rank, tuning: program.tuning };
-            FusedMoe::new(gpu, shard, capacity.tokens)
+            FusedMoe::new(gpu, shard, capacity.tokens, FusedMoe::pass_rows(shard, capacity.tokens))
         };
-        let logit_rows = capacity.spans_in(capacity.tokens);
-        let logit_row_bytes = padded(program.specs.vocab_size) * size_of::<f32>();
-        let count_bytes = capacity.sequences * program.specs.vocab_size * size_of::<u32>();
-        let kernels = Self {
+        let bytes = StepBytes::of(&program.specs, &encoder, program.tuning);
+        // An FP8 GEMM may have a few rows more than its bucket, which nothing writes.
+        let fp8_input = || {
+            anyhow::Ok(Fp8Input {
+                codes: zeroed(bytes.fp8_codes)?,
+                scales: zeroed(bytes.fp8_scales)?,
+            })
+        };
+        Ok(Self {
             stream: Arc::clone(stream),
-            last_samples: allocate(capacity.sequences * size_of::<u32>())?,
-            token_counts: DeviceMemory::new(gpu, count_bytes, "penalties (--max-num-seqs)")?,
-            results: allocate(logit_rows * size_of::<Sampled>())?,
+            last_samples: zeroed(bytes.last_samples)?,
+            token_counts: DeviceMemory::new(gpu, bytes.token_counts, "penalties (--max-num-seqs)")?,
+            results: zeroed(bytes.results)?,
             comm: None,
             fused_moes: BySpec::new(&program.specs.moes, fused_moe)?,
+            fp8_input: (bytes.fp8_codes > 0).then(fp8_input).transpose()?,
             program,
             blas: Blas::new(stream)?,
             cache: None,
-            packet: allocate(encoder.max_bytes())?,
-            partials: allocate(encoder.max_partial_bytes())?,
-            processed_logits: allocate(logit_rows * logit_row_bytes)?,
+            packet: allocate(bytes.packet)?,
+            partials: allocate(bytes.partials)?,
+            processed_logits: allocate(bytes.processed_logits)?,
             encoder,
-        };
-        for memory in [&kernels.last_samples, &kernels.results] {
-            stream.fill(memory, 0..memory.len(), 0)?;
-        }
-        Ok(kernels)
+        })
     }
 
     pub fn rank(&self) -> Rank {
@@ -145,24 +208,113 @@ impl CudaKernels {
     fn moe_launcher(&self, spec: &MoeSpec) -> Result<Launcher<'_>> {
         Ok(Launcher {
             stream: &self.stream,
-            kernels: self.program.moes.get(spec)?,
+            program: &self.program,
             bucket: self.layout().tokens.count,
             batch: self.in_packet(self.encoder.moe_batch(spec)?),
         })
     }
+
+    /// `matmul` for packed weights, by the kernel of that shape.
+    pub fn multiply_packed(
+        &self,
+        shape: PieceShape,
+        input: &Buffer,
+        weights: &Matrix,
+        out: &Buffer,
+    ) -> Result<()> {
+        let Storage::Tiles { format, row_scales } = &weights.storage else {
+            bail!("the weights are not packed")
+        };
+        let gemm = PackedGemm {
+            shape,
+            tokens: Tokens::Dense(self.rows(input)),
+            input: input.memory.address(),
+            weights: weights.memory.address(),
+            row_scales: row_scales.address(),
+            bias: 0,
+            out: out.memory.address(),
+            inputs: weights.inputs,
+            outputs: weights.outputs,
+            epilogue: if out.is_f32 { Epilogue::F32 } else { Epilogue::Bf16 },
+        };
+        let operation = Operation::Gemm(Gemm {
+            m: self.rows(input),
+            n: weights.outputs,
+            k: weights.inputs,
+            output_is_f32: out.is_f32,
+            operands: Operands::Packed,
+            weight_bytes: weights.memory.len() + row_scales.len(),
+        });
+        // SAFETY: see the module.
+        unsafe { gemm.launch(&self.stream, self.program.packed.get(format)?, |_| operation) }
+    }
+
+    /// A GEMM in FP8. `quantize` launches the kernel that writes its input, whose last four
+    /// arguments it is given.
+    fn multiply_fp8(
+        &self,
+        (gemm, weight_scales): (&Fp8Gemm, &Vector),
+        weights: &Matrix,
+        out: &Buffer,
+        quantize: impl FnOnce([Address; 4]) -> Result<()>,
+    ) -> Result<()> {
+        assert!(out.width == weights.outputs && !out.is_f32);
+        let Fp8Input { codes, scales } = self.fp8_input.as_ref().context(NO_FP8)?;
+        let Fp8Shape { scaling, inputs, .. } = gemm.shape;
+        let rows = self.rows(out);
+        let scale_copies = Fp8Spec { scaling, inputs }.row_scales();
+        let scale_stride = gemm.padded_rows(rows)?;
+        quantize([codes.address(), scales.address(), scale_copies as u64, scale_stride as u64])?;
+        gemm.multiply(&Fp8Matmul {
+            input: codes,
+            input_scales: scales,
+            weights: &weights.memory,
+            weight_scales,
+            out: &out.memory,
+            rows,
+        })
+    }
+}
+
+/// The arguments that the two kernels of `add_rms_norm` begin with.
+fn norm_arguments(residual: &Buffer, delta: Option<&Delta<Cuda>>, norm: &Norm) -> [Address; 5] {
+    [
+        residual.memory.address(),
+        delta.map_or(0, |delta| delta.values.memory.address()),
+        address_of(delta.and_then(|delta| delta.bias)),
+        float_argument(delta.map_or(1.0, |delta| delta.scale)),
+        norm.weight.address(),
+    ]
+}
+
+fn join<const N: usize>(first: &[Address], last: &[Address]) -> [Address; N] {
+    assert_eq!(first.len() + last.len(), N);
+    std::array::from_fn(|index| *first.get(index).unwrap_or_else(|| &last[index - first.len()]))
 }
 
 impl Kernels<Cuda> for CudaKernels {
     fn embed(&mut self, table: &Matrix, scale: f32, out: &mut Buffer) -> Result<()> {
-        let arguments = [
+        let grid = (self.rows(out), 1);
+        let lookup = [
             self.in_packet(self.layout().tokens.offset),
             self.last_samples.address(),
             table.memory.address(),
-            float_argument(scale),
-            out.memory.address(),
         ];
-        // SAFETY: see the module.
-        unsafe { self.program.embed.launch(&self.stream, (self.rows(out), 1), arguments) }
+        let scale = float_argument(scale);
+        let out = out.memory.address();
+        match &table.storage {
+            // SAFETY: see the module.
+            Storage::Bf16 => unsafe {
+                self.program.embed.launch(&self.stream, grid, join(&lookup, &[scale, out]))
+            },
+            Storage::Tiles { format, row_scales } => {
+                let rest = [row_scales.address(), scale, table.inputs as u64, out];
+                let kernel = &self.program.packed.get(format)?.embed;
+                // SAFETY: see the module.
+                unsafe { kernel.launch(&self.stream, grid, join(&lookup, &rest)) }
+            }
+            Storage::Fp8 { .. } => bail!("a projection cannot serve as an embedding"),
+        }
     }
 
     fn rotations(&mut self, frequencies: &Vector, out: &mut Buffer) -> Result<()> {
@@ -185,15 +337,8 @@ impl Kernels<Cuda> for CudaKernels {
         norm: &Norm,
         out: &mut Buffer,
     ) -> Result<()> {
-        let delta = delta.as_ref();
-        let arguments = [
-            residual.memory.address(),
-            delta.map_or(0, |delta| delta.values.memory.address()),
-            address_of(delta.and_then(|delta| delta.bias)),
-            float_argument(delta.map_or(1.0, |delta| delta.scale)),
-            norm.weight.address(),
-            out.memory.address(),
-        ];
+        let inputs = norm_arguments(residual, delta.as_ref(), norm);
+        let arguments = join(&inputs, &[out.memory.address()]);
         let kernel = &self.program.norms.get(&norm.spec)?.add_rms_norm;
         // SAFETY: see the module.
         unsafe { kernel.launch(&self.stream, (self.rows(out), 1), arguments) }
@@ -208,14 +353,74 @@ impl Kernels<Cuda> for CudaKernels {
 
     fn matmul(&mut self, input: &Buffer, weights: &Matrix, out: &mut Buffer) -> Result<()> {
         assert_eq!((input.width, out.width), (weights.inputs, weights.outputs));
-        self.blas.multiply(&Matmul {
-            input: &input.memory,
-            weights: &weights.memory,
-            out: &out.memory,
-            out_is_f32: out.is_f32,
-            rows: self.rows(input),
-            inputs: weights.inputs,
-            outputs: weights.outputs,
+        let rows = self.rows(input);
+        match &weights.storage {
+            Storage::Bf16 => self.blas.multiply(&Matmul {
+                input: &input.memory,
+                weights: &weights.memory,
+                out: &out.memory,
+                out_is_f32: out.is_f32,
+                rows,
+                inputs: weights.inputs,
+                outputs: weights.outputs,
+            }),
+            Storage::Tiles { .. } => {
+                let multiprocessors = self.stream.gpu().info().multiprocessors;
+                let shape = PieceShape::for_dense(rows, weights.outputs, multiprocessors);
+                self.multiply_packed(shape, input, weights, out)
+            }
+            Storage::Fp8 { gemm, scales } => {
+                self.multiply_fp8((gemm, scales), weights, out, |to| {
+                    let kernel = self.program.quantize.get(&input.width)?;
+                    let arguments = join(&[input.memory.address()], &to);
+                    // SAFETY: see the module.
+                    unsafe { kernel.launch(&self.stream, (rows, 1), arguments) }
+                })
+            }
+        }
+    }
+
+    fn norm_and_matmul(
+        &mut self,
+        residual: &mut Buffer,
+        delta: Option<Delta<'_, Cuda>>,
+        norm: &Norm,
+        normed: &mut Buffer,
+        weights: &Matrix,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let Storage::Fp8 { gemm, scales } = &weights.storage else {
+            self.add_rms_norm(residual, delta, norm, normed)?;
+            return self.matmul(normed, weights, out);
+        };
+        assert_eq!(norm.spec.width, weights.inputs);
+        self.multiply_fp8((gemm, scales), weights, out, |to| {
+            let kernel =
+                self.program.norms.get(&norm.spec)?.add_rms_norm_fp8.as_ref().context(NO_FP8)?;
+            let arguments = join(&norm_arguments(residual, delta.as_ref(), norm), &to);
+            // SAFETY: see the module.
+            unsafe { kernel.launch(&self.stream, (self.rows(residual), 1), arguments) }
+        })
+    }
+
+    fn activate_and_matmul(
+        &mut self,
+        spec: MlpSpec,
+        gate_up: &Buffer,
+        activated: &mut Buffer,
+        weights: &Matrix,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let Storage::Fp8 { gemm, scales } = &weights.storage else {
+            self.activate(spec, gate_up, activated)?;
+            return self.matmul(activated, weights, out);
+        };
+        assert_eq!(spec.intermediate_size, weights.inputs);
+        self.multiply_fp8((gemm, scales), weights, out, |to| {
+            let kernel = self.program.activations.get(&spec)?.to_fp8.as_ref().context(NO_FP8)?;
+            let arguments = join(&[gate_up.memory.address()], &to);
+            // SAFETY: see the module.
+            unsafe { kernel.launch(&self.stream, (self.rows(gate_up), 1), arguments) }
         })
     }
 
@@ -235,6 +440,8 @@ impl Kernels<Cuda> for CudaKernels {
             rotations.map_or(0, |rotations| rotations.memory.address()),
             address_of(&attention.qkv_bias),
             address_of(&attention.qk_norm),
+            float_argument(attention.kv_scales.key),
+            float_argument(attention.kv_scales.value),
             qkv.memory.address(),
             self.cache_of(attention),
         ];
@@ -257,6 +464,7 @@ impl Kernels<Cuda> for CudaKernels {
             self.in_packet(self.layout().table_start(pages.group)),
             qkv.memory.address(),
             self.cache_of(attention),
+            float_argument(attention.kv_scales.value),
             sinks,
             partials,
             out,
@@ -271,7 +479,7 @@ impl Kernels<Cuda> for CudaKernels {
     fn activate(&mut self, spec: MlpSpec, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         let grid = (self.rows(out), out.width.div_ceil(ROW.threads * VECTOR));
         let arguments = [gate_up.memory.address(), out.memory.address()];
-        let kernel = self.program.activations.get(&spec)?;
+        let kernel = &self.program.activations.get(&spec)?.to_bf16;
         // SAFETY: see the module.
         unsafe { kernel.launch(&self.stream, grid, arguments) }
     }

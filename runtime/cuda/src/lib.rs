@@ -1,4 +1,4 @@
-//! The CUDA back end: bf16 weights, activations and KV cache, with f32 sums.
+//! The CUDA back end: bf16 activations and f32 sums, with weights and a KV cache that may be narrower.
 //!
 //! A step is padded to one of a few sizes, its bucket, and written as one packet. A bucket's
 //! kernels always have the same grids and arguments, and find all that differs between steps in
@@ -17,15 +17,19 @@ mod compile;
 mod device;
 mod driver;
 mod expert_shard;
+mod footprint;
+mod fp8;
 mod fused_moe;
 mod geometry;
 mod kernels;
 mod kv_cache;
 mod load;
 mod loader;
+mod matrices;
 mod modules;
 mod nccl_probe;
 mod operations;
+mod packed_gemm;
 mod packet;
 mod panics;
 mod program;
@@ -33,7 +37,9 @@ mod program_cache;
 mod sizing;
 mod sources;
 mod specs;
+mod staging;
 mod start;
+mod tiles;
 mod tuning;
 
 pub use blocks::CudaBlocks;

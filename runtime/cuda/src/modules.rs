@@ -4,16 +4,23 @@
 //! module, within a model and in the cache of compiled kernels.
 
 use std::f32::consts::LOG2_E;
+use std::fmt::Debug;
 
 use inferrum_engine::{BLOCK_SIZE, MAX_TOP_LOGPROBS};
-use inferrum_model::{Activation, AttentionSpec, Heads, MlpSpec, MoeSpec, NormSpec, QueryScaling};
+use inferrum_model::{
+    Activation, AttentionSpec, KvDtype, MlpSpec, MoeSpec, NormSpec, QueryScaling,
+};
 
 use crate::abi::{
     CHOICE_BYTES, LogitBias, LogitRow, MAX_RANKS, Merge, MoeBatch, NO_WINDOW, Sampled, TILE_BYTES,
     TokenRow, WorkItem,
 };
-use crate::geometry::{GROUPING, ROW, SAMPLE, padded, partial_bytes, rope_lanes_per_head};
-use crate::specs::Specs;
+use crate::geometry::{
+    GROUPING, ROW, SAMPLE, WHOLE_ROW, padded, partial_bytes, rope_lanes_per_head,
+};
+use crate::packed_gemm::{self, PieceShape};
+use crate::specs::{Specs, distinct};
+use crate::tiles::TileFormat;
 use crate::tuning::Tuning;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,11 +50,19 @@ impl ModuleSource {
         self
     }
 
+    /// For an enum whose variants have the same names in the kernel.
+    fn variant(mut self, name: &str, value: impl Debug) -> Self {
+        self.macros.push(format!("-D{name}={value:?}"));
+        self
+    }
+
     /// Adds the macros of kv_cache.cuh.
-    fn kv_cache(self, heads: Heads, page_bytes: usize) -> Self {
+    fn kv_cache(self, spec: &AttentionSpec, page_bytes: usize) -> Self {
+        let heads = spec.heads;
         self.integer("HEADS", heads.query)
             .integer("KV_HEADS", heads.kv)
             .integer("HEAD_DIM", heads.dim)
+            .integer("KV_IS_FP8", spec.kv_dtype == KvDtype::Fp8)
             .integer("BLOCK_SIZE", BLOCK_SIZE)
             .integer("BLOCK_STRIDE", page_bytes / size_of::<u16>())
     }
@@ -65,39 +80,65 @@ impl ModuleSource {
 pub(crate) fn all(specs: &Specs, tuning: &Tuning) -> Vec<ModuleSource> {
     let page_bytes = specs.cache.page_bytes;
     let mut needed = vec![embedding(specs.hidden_size), sampling(specs.vocab_size)];
-    needed.extend(specs.norms.iter().map(norm));
-    needed.extend(specs.mlps.iter().map(activation));
+    needed.extend(specs.norms.iter().map(|spec| norm(spec, specs)));
+    needed.extend(specs.mlps.iter().map(|spec| activation(spec, specs)));
     for spec in &specs.attention {
         needed.extend([rope(spec, page_bytes), attention(spec, page_bytes, tuning)]);
     }
     for spec in &specs.moes {
         needed.extend([routing(spec), experts(spec, tuning)]);
     }
-    let mut distinct = Vec::new();
-    for module in needed {
-        if !distinct.contains(&module) {
-            distinct.push(module);
-        }
-    }
-    distinct
+    needed.extend(specs.tile_formats().into_iter().map(packed));
+    needed.extend(specs.fp8_widths().into_iter().map(quantize));
+    distinct(needed)
 }
 
 pub(crate) fn embedding(hidden_size: usize) -> ModuleSource {
     ModuleSource::new("embedding.cu").integer("HIDDEN", hidden_size)
 }
 
-pub(crate) fn norm(spec: &NormSpec) -> ModuleSource {
-    ModuleSource::new("norm.cu").integer("HIDDEN", spec.width).float("NORM_EPSILON", spec.epsilon)
+pub(crate) fn norm(spec: &NormSpec, specs: &Specs) -> ModuleSource {
+    ModuleSource::new("norm.cu")
+        .integer("HIDDEN", spec.width)
+        .float("NORM_EPSILON", spec.epsilon)
+        .integer("WRITES_FP8", specs.fp8_widths().contains(&spec.width))
 }
 
-pub(crate) fn activation(spec: &MlpSpec) -> ModuleSource {
-    ModuleSource::new("activation.cu").integer("INTERMEDIATE", spec.intermediate_size)
+pub(crate) fn activation(spec: &MlpSpec, specs: &Specs) -> ModuleSource {
+    ModuleSource::new("activation.cu")
+        .integer("INTERMEDIATE", spec.intermediate_size)
+        .integer("WRITES_FP8", specs.fp8_widths().contains(&spec.intermediate_size))
+        .integer("WHOLE_ROW_THREADS", WHOLE_ROW.threads)
+}
+
+pub(crate) fn quantize(width: usize) -> ModuleSource {
+    ModuleSource::new("quantize.cu")
+        .integer("ROW_WIDTH", width)
+        .integer("WRITES_FP8", true)
+        .integer("WHOLE_ROW_THREADS", WHOLE_ROW.threads)
+}
+
+pub(crate) fn packed(format: TileFormat) -> ModuleSource {
+    let mut module = ModuleSource::new("packed.cu")
+        .moe()
+        .variant("PACKED_CODE", format.code)
+        .variant("PACKED_SCALES", format.scales)
+        .integer("GROUP_INPUTS", format.group_inputs)
+        .integer("HAS_ZERO_POINTS", format.has_zero_points)
+        .integer("PACKED_TILE_BYTES", format.tile_bytes())
+        .integer("PACKED_THREADS", packed_gemm::THREADS);
+    for PieceShape { tokens, strips, stages, .. } in PieceShape::ALL {
+        module = module
+            .integer(&format!("STRIPS_FOR_{tokens}"), strips)
+            .integer(&format!("STAGES_FOR_{tokens}"), stages);
+    }
+    module
 }
 
 pub(crate) fn rope(spec: &AttentionSpec, page_bytes: usize) -> ModuleSource {
     let scaling = spec.query_scaling.unwrap_or(QueryScaling { beta: 0.0, interval: 1 });
     ModuleSource::new("rope.cu")
-        .kv_cache(spec.heads, page_bytes)
+        .kv_cache(spec, page_bytes)
         .integer("LANES_PER_HEAD", rope_lanes_per_head(spec.heads))
         .integer("HAS_QKV_BIAS", spec.has_qkv_bias)
         .integer("HAS_QK_NORM", spec.qk_norm_epsilon.is_some())
@@ -110,9 +151,9 @@ pub(crate) fn rope(spec: &AttentionSpec, page_bytes: usize) -> ModuleSource {
 }
 
 pub(crate) fn attention(spec: &AttentionSpec, page_bytes: usize, tuning: &Tuning) -> ModuleSource {
-    let tuning = tuning.attention(spec.heads.dim);
+    let tuning = tuning.attention(spec);
     ModuleSource::new("attention.cu")
-        .kv_cache(spec.heads, page_bytes)
+        .kv_cache(spec, page_bytes)
         // The softmax works in base 2.
         .float("SCORE_SCALE", LOG2_E * spec.score_scale)
         .integer("HAS_SINKS", spec.has_sinks)
@@ -122,6 +163,7 @@ pub(crate) fn attention(spec: &AttentionSpec, page_bytes: usize, tuning: &Tuning
         .integer("ATTENTION_SHARED_BYTES", tuning.geometry.shared_bytes)
         .integer("ATTENTION_BLOCKS_PER_SM", tuning.blocks_per_sm)
         .integer("STAGES", tuning.stages)
+        .integer("WIDENED_TILES", tuning.widened_tiles)
         .integer("TILE_KEYS", tuning.tile_keys)
         .integer("TILE_QUERIES", tuning.tile_queries)
         .integer("QUERIES_IN_SHARED_MEMORY", tuning.queries_in_shared_memory)

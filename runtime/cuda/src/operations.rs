@@ -3,9 +3,12 @@
 //! An operation holds its spec and not its kernels, which are still being compiled while the
 //! weights load.
 
-use inferrum_model::{AttentionSpec, Backend, LayerPages, MoeSpec, NormSpec, Rows};
+use std::sync::Arc;
 
-use crate::driver::{Address, DeviceMemory};
+use inferrum_model::{AttentionSpec, Backend, KvScales, LayerPages, MoeSpec, NormSpec, Rows};
+
+use crate::driver::{Address, DeviceMemory, Fp8Gemm};
+use crate::tiles::TileFormat;
 
 pub(crate) struct Cuda;
 
@@ -36,12 +39,22 @@ pub(crate) struct Buffer {
     pub is_f32: bool,
 }
 
-/// Row-major bf16.
 pub(crate) struct Matrix {
     pub memory: DeviceMemory,
     /// With the rows of zeros that pad it.
     pub outputs: usize,
     pub inputs: usize,
+    pub storage: Storage,
+}
+
+/// How a matrix is held, which decides the GEMM that multiplies it.
+pub(crate) enum Storage {
+    /// Row-major, for cuBLAS and for experts.cu.
+    Bf16,
+    /// Packed, for packed.cu.
+    Tiles { format: TileFormat, row_scales: Vector },
+    /// Row-major, for cuBLASLt. The GEMM's input must be quantized too.
+    Fp8 { gemm: Arc<Fp8Gemm>, scales: Vector },
 }
 
 pub(crate) struct Norm {
@@ -55,9 +68,11 @@ pub(crate) struct Attention {
     pub qkv_bias: Option<Vector>,
     pub qk_norm: Option<Vector>,
     pub sinks: Option<Vector>,
+    pub kv_scales: KvScales,
 }
 
-/// The matrices and biases are those of the rank's own experts, one expert after another.
+/// The matrices and biases are those of the rank's own experts, one expert after another. If
+/// `gate_up` is packed, its gates and ups alternate whatever the activation, and so do their biases.
 pub(crate) struct Moe {
     pub spec: MoeSpec,
     pub router_bias: Option<Vector>,

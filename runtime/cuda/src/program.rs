@@ -8,9 +8,11 @@ use inferrum_model::{Activation, AttentionSpec, MlpSpec, MoeSpec, NormSpec};
 
 use crate::compile::Cubins;
 use crate::driver::{Geometry, Gpu, Kernel, Module};
-use crate::geometry::{GROUPING, ROW, SAMPLE};
+use crate::geometry::{GROUPING, ROW, SAMPLE, WHOLE_ROW};
 use crate::modules::{self, ModuleSource};
+use crate::packed_gemm::{PackedKernels, PieceShape};
 use crate::specs::Specs;
+use crate::tiles::TileFormat;
 use crate::tuning::Tuning;
 
 pub(crate) struct Program {
@@ -23,24 +25,33 @@ pub(crate) struct Program {
     pub sample: Kernel<7>,
     pub norms: BySpec<NormSpec, NormKernels>,
     pub attention: BySpec<AttentionSpec, AttentionKernels>,
-    pub activations: BySpec<MlpSpec, Kernel<2>>,
+    pub activations: BySpec<MlpSpec, ActivationKernels>,
     pub moes: BySpec<MoeSpec, MoeKernels>,
+    pub packed: BySpec<TileFormat, PackedKernels>,
+    /// By the width of a row.
+    pub quantize: BySpec<usize, Kernel<5>>,
+}
+
+pub(crate) struct ActivationKernels {
+    pub to_bf16: Kernel<2>,
+    pub to_fp8: Option<Kernel<5>>,
 }
 
 pub(crate) struct NormKernels {
     pub add_rms_norm: Kernel<6>,
+    pub add_rms_norm_fp8: Option<Kernel<9>>,
     pub rms_norm: Kernel<2>,
 }
 
 pub(crate) struct AttentionKernels {
-    pub rope_and_store: Kernel<7>,
-    pub attention: Kernel<8>,
+    pub rope_and_store: Kernel<9>,
+    pub attention: Kernel<9>,
     pub merge_attention: Kernel<4>,
 }
 
 pub(crate) struct MoeKernels {
     pub route: Kernel<4>,
-    pub group_by_expert: Kernel<5>,
+    pub group_by_expert: Kernel<6>,
     pub gate_up_few: Kernel<7>,
     pub gate_up_many: Kernel<7>,
     pub down_few: Kernel<6>,
@@ -78,6 +89,10 @@ impl Program {
             attention: BySpec::new(&specs.attention, |spec| loaded.attention(spec))?,
             activations: BySpec::new(&specs.mlps, |spec| loaded.activation(spec))?,
             moes: BySpec::new(&specs.moes, |spec| loaded.moe(spec))?,
+            packed: BySpec::new(&specs.tile_formats(), |&format| loaded.packed(format))?,
+            quantize: BySpec::new(&loaded.fp8_widths, |&width| {
+                loaded.get(&modules::quantize(width))?.kernel("quantize", WHOLE_ROW)
+            })?,
         })
     }
 
@@ -89,6 +104,8 @@ impl Program {
 
 struct LoadedModules<'a> {
     cubins: &'a Cubins,
+    /// Those of the rows that have kernels to quantize them. An older GPU has none.
+    fp8_widths: Vec<usize>,
     /// In the order of the cubins.
     modules: Vec<Arc<Module>>,
 }
@@ -97,7 +114,9 @@ impl<'a> LoadedModules<'a> {
     fn new(gpu: &Gpu, cubins: &'a Cubins) -> Result<Self> {
         // SAFETY: each cubin is NVRTC's output, or a copy that matched its checksum.
         let modules = cubins.modules().iter().map(|(_, code)| unsafe { Module::load(gpu, code) });
-        Ok(Self { cubins, modules: modules.collect::<Result<_>>()? })
+        let fp8_widths =
+            if gpu.info().has_fp8_arithmetic() { cubins.specs.fp8_widths() } else { Vec::new() };
+        Ok(Self { cubins, fp8_widths, modules: modules.collect::<Result<_>>()? })
     }
 
     fn get(&self, wanted: &ModuleSource) -> Result<&Arc<Module>> {
@@ -106,9 +125,14 @@ impl<'a> LoadedModules<'a> {
     }
 
     fn norm(&self, spec: &NormSpec) -> Result<NormKernels> {
-        let module = self.get(&modules::norm(spec))?;
+        let module = self.get(&modules::norm(spec, &self.cubins.specs))?;
         Ok(NormKernels {
             add_rms_norm: module.kernel("add_rms_norm", ROW)?,
+            add_rms_norm_fp8: self
+                .fp8_widths
+                .contains(&spec.width)
+                .then(|| module.kernel("add_rms_norm_fp8", ROW))
+                .transpose()?,
             rms_norm: module.kernel("rms_norm", ROW)?,
         })
     }
@@ -117,7 +141,7 @@ impl<'a> LoadedModules<'a> {
         let Cubins { specs, tuning, .. } = self.cubins;
         let rope = self.get(&modules::rope(spec, specs.cache.page_bytes))?;
         let attention = self.get(&modules::attention(spec, specs.cache.page_bytes, tuning))?;
-        let geometry = tuning.attention(spec.heads.dim).geometry;
+        let geometry = tuning.attention(spec).geometry;
         Ok(AttentionKernels {
             rope_and_store: rope.kernel("rope_and_store", ROW)?,
             attention: attention.kernel("attention", geometry)?,
@@ -126,13 +150,32 @@ impl<'a> LoadedModules<'a> {
         })
     }
 
-    fn activation(&self, spec: &MlpSpec) -> Result<Kernel<2>> {
-        let name = match spec.activation {
-            Activation::Swiglu => "swiglu",
-            Activation::Geglu => "geglu",
+    fn activation(&self, spec: &MlpSpec) -> Result<ActivationKernels> {
+        let (to_bf16, to_fp8) = match spec.activation {
+            Activation::Swiglu => ("swiglu", "swiglu_fp8"),
+            Activation::Geglu => ("geglu", "geglu_fp8"),
             other @ Activation::ClampedSwiglu { .. } => bail!("there is no kernel for {other:?}"),
         };
-        self.get(&modules::activation(spec))?.kernel(name, ROW)
+        let module = self.get(&modules::activation(spec, &self.cubins.specs))?;
+        Ok(ActivationKernels {
+            to_bf16: module.kernel(to_bf16, ROW)?,
+            to_fp8: self
+                .fp8_widths
+                .contains(&spec.intermediate_size)
+                .then(|| module.kernel(to_fp8, WHOLE_ROW))
+                .transpose()?,
+        })
+    }
+
+    fn packed(&self, format: TileFormat) -> Result<PackedKernels> {
+        let module = self.get(&modules::packed(format))?;
+        let gemm = |shape: PieceShape| module.kernel(shape.kernel, shape.geometry(format));
+        Ok(PackedKernels {
+            small: gemm(PieceShape::SMALL)?,
+            medium: gemm(PieceShape::MEDIUM)?,
+            large: gemm(PieceShape::LARGE)?,
+            embed: module.kernel("embed_packed", ROW)?,
+        })
     }
 
     fn moe(&self, spec: &MoeSpec) -> Result<MoeKernels> {

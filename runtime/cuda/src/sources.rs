@@ -11,17 +11,22 @@ use crate::tuning::Tuning;
 
 const TUNING_FILE: &str = "tuning.json";
 
-const FILES: [(&str, &str); 13] = [
+const FILES: [(&str, &str); 18] = [
     ("ptx.cuh", include_str!("../kernels/ptx.cuh")),
     ("common.cuh", include_str!("../kernels/common.cuh")),
+    ("fp8.cuh", include_str!("../kernels/fp8.cuh")),
+    ("fp8_row.cuh", include_str!("../kernels/fp8_row.cuh")),
     ("kv_cache.cuh", include_str!("../kernels/kv_cache.cuh")),
     ("moe.cuh", include_str!("../kernels/moe.cuh")),
+    ("packed_tile.cuh", include_str!("../kernels/packed_tile.cuh")),
     ("ranking.cuh", include_str!("../kernels/ranking.cuh")),
     ("activation.cu", include_str!("../kernels/activation.cu")),
     ("attention.cu", include_str!("../kernels/attention.cu")),
     ("embedding.cu", include_str!("../kernels/embedding.cu")),
     ("experts.cu", include_str!("../kernels/experts.cu")),
     ("norm.cu", include_str!("../kernels/norm.cu")),
+    ("packed.cu", include_str!("../kernels/packed.cu")),
+    ("quantize.cu", include_str!("../kernels/quantize.cu")),
     ("rope.cu", include_str!("../kernels/rope.cu")),
     ("routing.cu", include_str!("../kernels/routing.cu")),
     ("sampling.cu", include_str!("../kernels/sampling.cu")),

@@ -2,9 +2,14 @@
 
 use anyhow::{Result, ensure};
 use inferrum_engine::CacheGroup;
-use inferrum_model::{Activation, AttentionSpec, LoadError, MlpSpec, ModelPlan, MoeSpec, NormSpec};
+use inferrum_model::{
+    Activation, AttentionSpec, Expert, Ffn, KvDtype, Linear, LoadError, MlpSpec, ModelPlan, Moe,
+    MoeSpec, NormSpec, Packing, Rank,
+};
 
+use crate::fp8::Fp8Spec;
 use crate::geometry::{GROUPING, VECTOR, WARP};
+use crate::tiles::TileFormat;
 
 const HEAD_DIMS: [usize; 4] = [64, 96, 128, 256];
 /// Far above any model's, and far below what would overflow a grid or a piece of the loader.
@@ -20,7 +25,32 @@ pub(crate) struct Specs {
     pub attention: Vec<AttentionSpec>,
     pub mlps: Vec<MlpSpec>,
     pub moes: Vec<MoeSpec>,
+    pub moe_storages: Vec<MoeStorage>,
+    /// Those of all matrices, also of the ones that cuBLASLt may take.
+    pub packings: Vec<Packing>,
+    pub fp8: Vec<Fp8Spec>,
     pub cache: CacheShape,
+}
+
+/// How a layer's experts are held. A matrix is widened to bf16 at load unless all experts have it
+/// in the same packing.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct MoeStorage {
+    pub spec: MoeSpec,
+    pub gate_up: Option<Packing>,
+    pub down: Option<Packing>,
+}
+
+impl MoeStorage {
+    pub fn of(moe: &Moe) -> Self {
+        let shared = |matrix: fn(&Expert) -> &Linear| {
+            let experts = moe.experts_on(Rank::ALONE);
+            let first = matrix(experts.first()?).packing();
+            first.filter(|_| experts.iter().all(|expert| matrix(expert).packing() == first))
+        };
+        let gate_up = shared(|expert| &expert.gate_up);
+        Self { spec: moe.spec, gate_up, down: shared(|expert| &expert.down) }
+    }
 }
 
 /// A [`CacheLayout`](inferrum_model::CacheLayout) without the places of its layers.
@@ -47,6 +77,15 @@ impl Specs {
     /// It is an error if there are no kernels for one of them.
     pub fn of(plan: &ModelPlan) -> Result<Self> {
         let layout = plan.cache_layout();
+        let mut moe_storages = Vec::new();
+        let mut projections = Vec::new();
+        for layer in &plan.layers {
+            projections.extend([&layer.attention.qkv, &layer.attention.out]);
+            match &layer.ffn {
+                Ffn::Mlp(mlp) => projections.extend([&mlp.gate_up, &mlp.down]),
+                Ffn::Moe(moe) => moe_storages.push(MoeStorage::of(moe)),
+            }
+        }
         let specs = Self {
             hidden_size: plan.hidden_size,
             vocab_size: plan.vocab_size,
@@ -54,6 +93,9 @@ impl Specs {
             attention: plan.attention_specs(),
             mlps: plan.mlp_specs(),
             moes: plan.moe_specs(),
+            moe_storages: distinct(moe_storages),
+            packings: distinct(plan.linears().filter_map(Linear::packing)),
+            fp8: distinct(projections.into_iter().filter_map(Fp8Spec::of)),
             cache: CacheShape {
                 groups: layout.groups,
                 regions: layout.regions,
@@ -64,6 +106,20 @@ impl Specs {
         Ok(specs)
     }
 
+    /// A flag chooses it for all layers.
+    pub fn kv_dtype(&self) -> KvDtype {
+        self.attention.first().map_or(KvDtype::Auto, |spec| spec.kv_dtype)
+    }
+
+    pub fn tile_formats(&self) -> Vec<TileFormat> {
+        distinct(self.packings.iter().copied().map(TileFormat::of))
+    }
+
+    /// The widths of the rows that may be quantized to FP8.
+    pub fn fp8_widths(&self) -> Vec<usize> {
+        distinct(self.fp8.iter().map(|spec| spec.inputs))
+    }
+
     fn check(&self) -> Result<()> {
         self.attention.iter().try_for_each(check_attention)?;
         check_width("hidden_size", self.hidden_size)?;
@@ -71,6 +127,16 @@ impl Specs {
         self.mlps.iter().try_for_each(check_mlp)?;
         self.moes.iter().try_for_each(check_moe)
     }
+}
+
+pub(crate) fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut distinct = Vec::new();
+    for item in items {
+        if !distinct.contains(&item) {
+            distinct.push(item);
+        }
+    }
+    distinct
 }
 
 fn check_attention(&AttentionSpec { heads, rotary_dim, .. }: &AttentionSpec) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use inferrum_engine::BLOCK_SIZE;
+use inferrum_model::{AttentionSpec, KvDtype};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Geometry;
@@ -34,12 +35,14 @@ pub(crate) struct Tuning {
     pub many_rows_columns: usize,
 }
 
-/// The tuning of attention for one head size.
+/// The tuning of attention for one head size and type of cache.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct AttentionTuning {
     pub geometry: Geometry,
     pub blocks_per_sm: usize,
     pub stages: usize,
+    /// The tiles of bf16 that FP8 pages are widened into.
+    pub widened_tiles: usize,
     pub tile_keys: usize,
     pub tile_queries: usize,
     pub queries_in_shared_memory: bool,
@@ -65,7 +68,8 @@ impl Default for Tuning {
 }
 
 impl Tuning {
-    pub fn attention(&self, head_dim: usize) -> AttentionTuning {
+    pub fn attention(&self, spec: &AttentionSpec) -> AttentionTuning {
+        let head_dim = spec.heads.dim;
         let &Self { tile_keys, tile_queries, .. } = self;
         let queries_in_shared_memory = head_dim > MAX_HEAD_DIM_IN_REGISTERS;
         let (stages, blocks_per_sm, shared_queries) = if queries_in_shared_memory {
@@ -76,8 +80,15 @@ impl Tuning {
             // A100 has room for three such blocks, which leaves a thread 168 registers.
             (3, 3, 0)
         };
+        let (stages, widened_tiles) = match spec.kv_dtype {
+            KvDtype::Auto => (stages, 0),
+            // Two stages of FP8 take the room of one, so the block needs as much as with bf16.
+            KvDtype::Fp8 => (2, stages - 1),
+        };
         let stages = self.stages.unwrap_or(stages);
-        let operands = (stages * tile_keys + shared_queries) * head_dim * size_of::<u16>();
+        let ring = stages * tile_keys * head_dim * spec.kv_dtype.size();
+        let wide_rows = widened_tiles * tile_keys + shared_queries;
+        let operands = ring + wide_rows * head_dim * size_of::<u16>();
         // The partial results take the place of the operands when the last tile is done.
         let partials = tile_queries * partial_bytes(head_dim);
         let shared_bytes = self.attention_shared_bytes.unwrap_or(operands.max(partials));
@@ -85,6 +96,7 @@ impl Tuning {
             geometry: Geometry { threads: self.attention_threads, shared_bytes },
             blocks_per_sm: self.attention_blocks_per_sm.unwrap_or(blocks_per_sm),
             stages,
+            widened_tiles,
             tile_keys,
             tile_queries,
             queries_in_shared_memory,

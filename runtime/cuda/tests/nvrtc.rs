@@ -3,9 +3,12 @@
 mod support;
 
 use inferrum_cuda::KernelModule;
-use inferrum_model::{ModelPlan, QueryScaling};
+use inferrum_model::{Ffn, ModelPlan, Packing, QueryScaling, Tensor};
 use serde_json::json;
-use support::{Nvrtc, gemma_3_12b, gpt_oss_120b, llama_3_1_8b, phi_3_mini, qwen3_30b_a3b, shape};
+use support::{
+    Nvrtc, gemma_3_12b, gpt_oss_120b, llama_3_1_8b, packed_modules, phi_3_mini, qwen3_30b_a3b,
+    shape, with_fp8_kv,
+};
 
 const ARCHITECTURES: [i32; 6] = [80, 86, 89, 90, 100, 120];
 const NO_SPILL: &str = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
@@ -25,6 +28,13 @@ fn modules() -> Vec<(&'static str, KernelModule)> {
         ("Gemma-3-12B", gemma_3_12b(), &["rope.cu", "attention.cu", "sampling.cu"][..]),
         ("Phi-3-mini", phi_3_mini(), &["rope.cu", "attention.cu"]),
         ("Phi-4-mini with a layer of query scaling and no RoPE", other_ropes(), &["rope.cu"]),
+        (
+            "Llama-3.1-8B with an FP8 cache",
+            with_fp8_kv(llama_3_1_8b()),
+            &["rope.cu", "attention.cu"],
+        ),
+        ("Llama-3.1-405B in FP8", fp8_llama_405b(), &["norm.cu", "activation.cu", "quantize.cu"]),
+        ("Gemma-3-12B with an FP8 cache", one_layer(with_fp8_kv(gemma_3_12b())), &["attention.cu"]),
     ];
     let of_model = |name, plan: &ModelPlan| {
         KernelModule::all_of(plan).unwrap().into_iter().map(move |module| (name, module))
@@ -39,6 +49,22 @@ fn modules() -> Vec<(&'static str, KernelModule)> {
     modules
 }
 
+fn one_layer(mut plan: ModelPlan) -> ModelPlan {
+    plan.layers.truncate(1);
+    plan
+}
+
+/// With the widest rows that are quantized.
+fn fp8_llama_405b() -> ModelPlan {
+    let mut plan = shape([128, 8, 16_384, 53_248, 128_256], json!({"model_type": "llama"}));
+    let in_fp8 = |inputs| Tensor::random_packed("", &[16_384, inputs], Packing::FP8_BY_ROW).into();
+    plan.layers[0].attention.out = in_fp8(16_384);
+    if let Ffn::Mlp(mlp) = &mut plan.layers[0].ffn {
+        mlp.down = in_fp8(53_248);
+    }
+    plan
+}
+
 fn other_ropes() -> ModelPlan {
     let config = json!({"model_type": "phi3", "partial_rotary_factor": 0.75});
     let mut plan = shape([24, 8, 3072, 8192, 200_064], config);
@@ -48,12 +74,17 @@ fn other_ropes() -> ModelPlan {
     plan
 }
 
-fn kernels_in(file: &str) -> usize {
+fn kernels_in(module: &KernelModule, architecture: i32) -> usize {
+    let file = module.file();
+    let has_fp8 = module.defines("WRITES_FP8=1") && architecture >= 89;
     match file {
+        "quantize.cu" => usize::from(architecture >= 89),
+        "norm.cu" if has_fp8 => 3,
+        "activation.cu" if has_fp8 => 4,
         "rope.cu" | "sampling.cu" => 1,
         "activation.cu" | "attention.cu" | "norm.cu" => 2,
         "embedding.cu" | "routing.cu" => 3,
-        "experts.cu" => 4,
+        "experts.cu" | "packed.cu" => 4,
         _ => panic!("the kernels of {file} are not counted"),
     }
 }
@@ -77,12 +108,18 @@ fn compile_all(test: &str, nvrtc: &Nvrtc) {
             compile_cleanly(model, &module, architecture);
         }
     }
+    // These are slow to compile, so each gets sm_90 and one other in turn.
+    let others = ARCHITECTURES.into_iter().filter(|&architecture| architecture != 90).cycle();
+    for ((format, module), other) in packed_modules().into_iter().zip(others) {
+        compile_cleanly(format, &module, 90);
+        compile_cleanly(format, &module, other);
+    }
 }
 
 fn compile_cleanly(model: &str, module: &KernelModule, architecture: i32) {
     let compiled = module.compile(architecture).unwrap();
     let log = compiled.log;
-    let kernels = kernels_in(module.file());
+    let kernels = kernels_in(module, architecture);
     let case = format!("{} of {model} for sm_{architecture}:\n{log}", module.file());
     assert!(!log.lines().any(is_complaint), "{case}");
     assert_eq!(log.matches("Compiling entry function").count(), kernels, "{case}");

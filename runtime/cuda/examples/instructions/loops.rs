@@ -1,6 +1,7 @@
 //! Finds the innermost loops of a kernel in nvdisasm's listing, by following its branches.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 
@@ -10,7 +11,7 @@ pub struct Loop {
     pub mma: usize,
     /// All of them: both sides of every branch, wherever they lie, and also NOPs.
     pub instructions: usize,
-    /// Those on the shortest way round that leaves out no `mma` and no `cp.async`.
+    /// Those on the shortest way round that has as many `mma` and `cp.async` as any.
     pub shortest_turn: usize,
 }
 
@@ -134,29 +135,35 @@ impl<'a> Kernel<'a> {
             code().all(|(_, instruction)| !matches!(instruction.opcode, "CALL" | "BRX")),
             "a loop has a call or an indirect branch, and what they run cannot be counted"
         );
-        let work = code().filter(|(_, it)| it.is_mma() || it.opcode == "LDGSTS").map(|(at, _)| at);
-        let mut stops = vec![head];
-        stops.extend(work.filter(|&at| at != head));
-        stops.push(head);
-        let legs = stops.windows(2).map(|leg| self.distance(leg[0], leg[1], body));
         Ok(Loop {
             mma: code().filter(|(_, instruction)| instruction.is_mma()).count(),
             instructions: body.len(),
-            shortest_turn: legs.sum::<Option<usize>>().context("a loop has no way round")?,
+            shortest_turn: self.shortest_turn(head, body).context("a loop has no way round")?,
         })
     }
 
-    /// In at least one step, and without leaving the loop.
-    fn distance(&self, from: usize, to: usize, body: &Body) -> Option<usize> {
-        let mut unseen = body.clone();
-        let mut pending = VecDeque::from([(from, 0)]);
-        while let Some((at, steps)) = pending.pop_front() {
-            if self.successors[at].contains(&to) {
-                return Some(steps + 1);
+    /// None if the body has a cycle that does not pass its head.
+    fn shortest_turn(&self, head: usize, body: &Body) -> Option<usize> {
+        // From each instruction back to the head: the most work, and the fewest steps that do it.
+        let mut best: HashMap<usize, (Reverse<usize>, usize)> = HashMap::new();
+        while !best.contains_key(&head) {
+            let known = best.len();
+            for &at in body.iter().rev() {
+                let onward = self.successors[at].iter().filter(|next| body.contains(next));
+                let way = |next: &usize| match *next == head {
+                    true => Some((Reverse(0), 0)),
+                    false => best.get(next).copied(),
+                };
+                let ways: Option<Vec<_>> = onward.map(way).collect();
+                if let Some((Reverse(work), steps)) = ways.into_iter().flatten().min() {
+                    let is_work = self.code[at].is_mma() || self.code[at].opcode == "LDGSTS";
+                    best.insert(at, (Reverse(work + usize::from(is_work)), steps + 1));
+                }
             }
-            let fresh = self.successors[at].iter().filter(|&next| unseen.remove(next));
-            pending.extend(fresh.map(|&next| (next, steps + 1)));
+            if best.len() == known {
+                return None;
+            }
         }
-        None
+        Some(best[&head].1)
     }
 }

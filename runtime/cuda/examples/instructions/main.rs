@@ -15,7 +15,8 @@ use inferrum_model::ModelPlan;
 
 use crate::loops::Loop;
 use crate::support::{
-    Nvrtc, gemma_3_12b, gpt_oss_120b, llama_3_1_8b, phi_3_mini, qwen3_30b_a3b, wheel,
+    Nvrtc, gemma_3_12b, gpt_oss_120b, llama_3_1_8b, packed_modules, phi_3_mini, qwen3_30b_a3b,
+    wheel, with_fp8_kv,
 };
 
 const ARCHITECTURE: i32 = 90;
@@ -41,6 +42,11 @@ const ROWS: [Row; 6] = [
     Row { name: "Small", file: EXPERTS, kernel: "gate_up_few", mma: |_| 16, limit: None },
     Row { name: "Small", file: EXPERTS, kernel: "down_few", mma: |_| 16, limit: None },
 ];
+
+/// What a lane widens in one turn of a packed GEMM.
+const WEIGHTS_OF_A_TURN: f64 = 64.0;
+/// Each packed GEMM's tokens, which is also its number of `mma`, and its limit for each weight.
+const PACKED_LIMITS: [(usize, f64); 3] = [(16, 4.0), (32, 4.5), (128, 7.0)];
 
 fn disassemble(cubin: &[u8]) -> Result<String> {
     let file = tempfile::NamedTempFile::new()?;
@@ -96,6 +102,30 @@ fn count_module(
     Ok(faults)
 }
 
+/// The limit is on the shortest turn, which every slice runs but one that ends a row.
+fn count_packed(format: &str, module: &KernelModule) -> Result<Vec<String>> {
+    let listing = disassemble(&module.compile(ARCHITECTURE)?.cubin)?;
+    let kernels = loops::of_kernels(&listing)?;
+    let mut faults = Vec::new();
+    for (tokens, limit) in PACKED_LIMITS {
+        let kernel = format!("packed_gemm_{tokens}");
+        let Some([Loop { mma, instructions, shortest_turn }]) =
+            kernels.get(&*kernel).map(|loops| &loops[..])
+        else {
+            faults.push(format!("{format}: {kernel} does not have one inner loop"));
+            continue;
+        };
+        let each = *shortest_turn as f64 / WEIGHTS_OF_A_TURN;
+        println!(
+            "| {format} | {kernel} | {mma} | {instructions} | {shortest_turn} | {each:.2} | {limit} |"
+        );
+        if *mma != tokens || each > limit {
+            faults.push(format!("{format}: {kernel} has {mma} mma, and {each:.2} for each weight"));
+        }
+    }
+    Ok(faults)
+}
+
 fn count_all() -> Result<()> {
     println!("| Model | Kernel | Tile | mma | Instructions | Shortest turn | Limit |");
     println!("|---|---|---|--:|--:|--:|--:|");
@@ -110,8 +140,18 @@ fn count_all() -> Result<()> {
         ("Phi-3-mini", phi_3_mini(), &ROWS),
         // Heads of 256 have twice the `mma` instructions.
         ("Gemma-3-12B", gemma_3_12b(), &no_limits),
+        // Each thread also widens its part of a tile.
+        ("Llama-3.1-8B, FP8 KV", with_fp8_kv(llama_3_1_8b()), &no_limits),
+        ("gpt-oss-120b, FP8 KV", with_fp8_kv(gpt_oss_120b()), &no_limits),
     ] {
         faults.extend(count(model, &plan, rows).context(model)?);
+    }
+    println!(
+        "\n| Format | Kernel | mma | Instructions | Shortest turn | For each weight | Limit |"
+    );
+    println!("|---|---|--:|--:|--:|--:|--:|");
+    for (format, module) in packed_modules() {
+        faults.extend(count_packed(format, &module).context(format)?);
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use inferrum_model::KvDtype;
 use inferrum_model::{Loader, Rank, Rows, Tensor};
 use serde::Serialize;
 
 use super::noise;
 use crate::capacity::Capacity;
 use crate::driver::{Blas, DeviceMemory, Event, Gpu, Matmul, Stream};
-use crate::loader::{CudaLoader, PIECE_BYTES};
+use crate::loader::CudaLoader;
 use crate::panics::catch_panic;
+use crate::staging::PIECE_BYTES;
 
 /// Far more than any cache holds.
 const COPY_BYTES: usize = 1 << 30;
@@ -67,7 +69,7 @@ fn copy_rate(stream: &Stream, measure_for: Duration) -> Result<f64> {
     let allocate = || DeviceMemory::new(stream.gpu(), len, "the bandwidth test");
     let from = allocate()?;
     let to = allocate()?;
-    noise::fill(stream, &from, std::iter::once(0..len))?;
+    noise::fill(stream, &from, std::iter::once(0..len), KvDtype::Auto)?;
     let time = time_of(stream, measure_for, || stream.copy(&from, &to, 0..len))?;
     Ok(2.0 * len as f64 / time.as_secs_f64())
 }

@@ -4,11 +4,14 @@ use std::iter::Sum;
 
 use anyhow::{Context, Result};
 use inferrum_engine::Step;
-use inferrum_model::{FfnSpec, LayerPlan, ModelPlan, Rope};
+use inferrum_model::{Ffn, FfnSpec, LayerPlan, Linear, ModelPlan, Rank, Rope};
 
 use crate::abi::CHOICE_BYTES;
-use crate::driver::launch::{Gemm, Operation};
+use crate::driver::launch::{Gemm, Operands, Operation};
+use crate::footprint::matrix_bytes;
+use crate::specs::MoeStorage;
 
+const FP8: usize = 1;
 const BF16: usize = 2;
 const F32: usize = 4;
 
@@ -38,6 +41,9 @@ pub(super) struct Sizes {
     rotary_dim: usize,
     q_width: usize,
     kv_width: usize,
+    /// The size of a value in the cache.
+    kv_size: usize,
+    weights: WeightBytes,
     /// The tokens of the cache that any query sees.
     keys: usize,
     /// The pairs of a query and a key that it sees.
@@ -51,6 +57,42 @@ pub(super) struct Sizes {
     choices: usize,
     /// Those that a token chose, as read back from the GPU.
     pub experts_in_use: usize,
+}
+
+/// As the device holds them.
+#[derive(Debug, Clone, Copy, Default)]
+struct WeightBytes {
+    /// The matrices of the layer that every token meets.
+    shared: usize,
+    /// These two are one expert's.
+    gate_up: usize,
+    down: usize,
+    head: usize,
+}
+
+impl WeightBytes {
+    fn new(plan: &ModelPlan, layer: &LayerPlan) -> Self {
+        let held = |linear: &Linear| match linear.packing() {
+            None => BF16 * linear.outputs() * linear.inputs(),
+            packing => matrix_bytes(linear, packing),
+        };
+        let mut bytes = Self {
+            shared: held(&layer.attention.qkv) + held(&layer.attention.out),
+            head: held(plan.head.as_ref().unwrap_or(&plan.embedding)),
+            ..Self::default()
+        };
+        match &layer.ffn {
+            Ffn::Mlp(mlp) => bytes.shared += held(&mlp.gate_up) + held(&mlp.down),
+            Ffn::Moe(moe) => {
+                let storage = MoeStorage::of(moe);
+                let expert = &moe.experts_on(Rank::ALONE)[0];
+                bytes.shared += held(&moe.router);
+                bytes.gate_up = matrix_bytes(&expert.gate_up, storage.gate_up);
+                bytes.down = matrix_bytes(&expert.down, storage.down);
+            }
+        }
+        bytes
+    }
 }
 
 impl Sizes {
@@ -70,6 +112,8 @@ impl Sizes {
             rotary_dim: plan.ropes().into_iter().map(Rope::dim).max().unwrap_or(0),
             q_width: attention.heads.q_width(),
             kv_width: attention.heads.kv_width(),
+            kv_size: attention.kv_dtype.size(),
+            weights: WeightBytes::new(plan, layer),
             keys: step.spans.iter().map(|span| visible(span.cached) + span.rows.len() - 1).sum(),
             scores: step.positions.iter().map(|&position| visible(position as usize)).sum(),
             partial_bytes,
@@ -81,7 +125,7 @@ impl Sizes {
     }
 
     fn kv_bytes(&self) -> usize {
-        2 * BF16 * self.keys * self.kv_width
+        2 * self.kv_size * self.keys * self.kv_width
     }
 
     fn attention_flops(&self) -> usize {
@@ -102,12 +146,14 @@ pub(super) enum Reads {
 type Row = (&'static [&'static str], Reads, fn(&Sizes) -> Cost);
 
 const KERNELS: &[Row] = &[
-    (&["embed"], Reads::Activations, |s| each(s.tokens * s.hidden, 2 * BF16, 1)),
+    (&["embed", "embed_packed"], Reads::Activations, |s| each(s.tokens * s.hidden, 2 * BF16, 1)),
     (&["rotations"], Reads::Activations, |s| each(s.tokens * s.rotary_dim, F32, 1)),
     (&["add_rms_norm"], Reads::Activations, |s| each(s.tokens * s.hidden, 4 * BF16, 5)),
+    (&["add_rms_norm_fp8"], Reads::Activations, |s| each(s.tokens * s.hidden, 3 * BF16 + FP8, 7)),
+    (&["quantize"], Reads::Activations, |s| each(s.tokens * s.q_width, BF16 + FP8, 2)),
     (&["rms_norm"], Reads::Activations, |s| each(s.tokens * s.hidden, 2 * BF16, 4)),
     (&["rope_and_store"], Reads::Activations, |s| Cost {
-        bytes: 2 * BF16 * s.tokens * (s.q_width + 2 * s.kv_width),
+        bytes: 2 * s.tokens * (BF16 * s.q_width + (BF16 + s.kv_size) * s.kv_width),
         flops: 3 * s.tokens * (s.q_width + s.kv_width),
     }),
     (&["attention"], Reads::ColdMemory, |s| Cost {
@@ -117,13 +163,19 @@ const KERNELS: &[Row] = &[
     (&["merge_attention"], Reads::Activations, |s| each(s.partial_bytes / F32, F32, 2)),
     (&["swiglu"], Reads::Activations, |s| each(s.tokens * s.intermediate, 3 * BF16, 5)),
     (&["geglu"], Reads::Activations, |s| each(s.tokens * s.intermediate, 3 * BF16, 9)),
+    (&["swiglu_fp8"], Reads::Activations, |s| each(s.tokens * s.intermediate, 2 * BF16 + FP8, 7)),
+    (&["geglu_fp8"], Reads::Activations, |s| each(s.tokens * s.intermediate, 2 * BF16 + FP8, 11)),
     (&["route"], Reads::Activations, |s| Cost {
         bytes: F32 * s.tokens * s.experts + CHOICE_BYTES * s.choices,
         flops: s.choices * s.experts,
     }),
     (&["group_by_expert"], Reads::Activations, |s| each(s.choices, CHOICE_BYTES + 2 * F32, 0)),
-    (&["gate_up_few", "gate_up_many"], Reads::ColdMemory, |s| expert_matrices(s, 2)),
-    (&["down_few", "down_many"], Reads::ColdMemory, |s| expert_matrices(s, 1)),
+    (&["gate_up_few", "gate_up_many", "gate_up_packed"], Reads::ColdMemory, |s| {
+        expert_matrices(s, 2, s.weights.gate_up)
+    }),
+    (&["down_few", "down_many", "down_packed"], Reads::ColdMemory, |s| {
+        expert_matrices(s, 1, s.weights.down)
+    }),
     (&["combine_experts"], Reads::Activations, |s| Cost {
         bytes: BF16 * s.hidden * (s.choices + s.tokens),
         flops: 2 * s.hidden * s.choices,
@@ -136,12 +188,12 @@ fn each(values: usize, bytes: usize, flops: usize) -> Cost {
     Cost { bytes: values * bytes, flops: values * flops }
 }
 
-/// A grouped GEMM with `count` matrices of each expert.
-fn expert_matrices(sizes: &Sizes, count: usize) -> Cost {
+/// A grouped GEMM with `count` matrices of each expert, which together take `weight_bytes`.
+fn expert_matrices(sizes: &Sizes, count: usize, weight_bytes: usize) -> Cost {
     let &Sizes { hidden, expert_width, choices, experts_in_use, .. } = sizes;
     let weights = count * hidden * expert_width;
     Cost {
-        bytes: BF16 * (experts_in_use * weights + choices * (hidden + expert_width)),
+        bytes: experts_in_use * weight_bytes + BF16 * choices * (hidden + expert_width),
         flops: 2 * choices * weights,
     }
 }
@@ -149,9 +201,13 @@ fn expert_matrices(sizes: &Sizes, count: usize) -> Cost {
 /// A GEMM counts its padding rows, so that it compares with another library's of the same sizes.
 pub(super) fn of_launch(operation: Operation, sizes: &Sizes) -> Result<(Cost, Reads)> {
     match operation {
-        Operation::Gemm(Gemm { m, n, k, output_is_f32 }) => {
+        Operation::Gemm(Gemm { m, n, k, output_is_f32, operands, weight_bytes }) => {
+            let input = match operands {
+                Operands::Bf16 | Operands::Packed => BF16 * m * k,
+                Operands::Fp8ByRow | Operands::Fp8ByBlock => FP8 * m * k,
+            };
             let output = m * n * if output_is_f32 { F32 } else { BF16 };
-            let cost = Cost { bytes: BF16 * (m + n) * k + output, flops: 2 * m * n * k };
+            let cost = Cost { bytes: input + weight_bytes + output, flops: 2 * m * n * k };
             Ok((cost, Reads::ColdMemory))
         }
         Operation::Kernel { name, .. } => {
@@ -169,20 +225,26 @@ pub(super) fn of_step(layers: &[Sizes]) -> Cost {
         let mlp = if layer.experts > 0 { layer.experts } else { 3 * layer.intermediate };
         let shared = layer.hidden * (2 * layer.q_width + 2 * layer.kv_width + mlp);
         let expert = 3 * layer.hidden * layer.expert_width;
+        let weights = layer.weights;
         Cost {
-            bytes: BF16 * (shared + layer.experts_in_use * expert) + layer.kv_bytes(),
+            bytes: weights.shared
+                + layer.experts_in_use * (weights.gate_up + weights.down)
+                + layer.kv_bytes(),
             flops: 2 * (layer.tokens * shared + layer.choices * expert) + layer.attention_flops(),
         }
     };
     let head = layers.last().filter(|last| last.logit_rows > 0);
-    let head = head.map(|last| each(last.vocab * last.hidden, BF16, 2 * last.logit_rows));
+    let head = head.map(|last| Cost {
+        bytes: last.weights.head,
+        flops: 2 * last.logit_rows * last.vocab * last.hidden,
+    });
     layers.iter().map(of_layer).chain(head).sum()
 }
 
 #[cfg(test)]
 mod tests {
     use inferrum_engine::CacheGroup;
-    use inferrum_model::Rank;
+    use inferrum_model::KvDtype;
 
     use super::*;
     use crate::benchmark::llama::llama_3_1_8b;
@@ -191,7 +253,7 @@ mod tests {
     #[test]
     fn the_cost_of_llama_follows_from_its_published_size() {
         const PARAMETERS: usize = 8_030_261_248;
-        let plan = llama_3_1_8b().unwrap();
+        let plan = llama_3_1_8b(None, KvDtype::Auto).unwrap();
         assert_eq!(plan.weight_bytes(Rank::ALONE), 2 * PARAMETERS);
         let multiplied = PARAMETERS - 128_256 * 4096 - 65 * 4096;
         let step =

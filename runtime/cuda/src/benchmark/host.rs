@@ -34,7 +34,7 @@ impl HostOnly {
         let capacity = Capacity { tokens, sequences, length: max_len, rank: Rank::ALONE };
         let tuning = Tuning::default();
         let encoder = Encoder::new(&Specs::of(plan)?, capacity, tuning, |spec| {
-            let blocks_per_sm = tuning.attention(spec.heads.dim).blocks_per_sm;
+            let blocks_per_sm = tuning.attention(spec).blocks_per_sm;
             Ok(H100_MULTIPROCESSORS * blocks_per_sm / spec.heads.kv)
         })?;
         Ok(Self {

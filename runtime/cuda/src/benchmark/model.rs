@@ -112,7 +112,8 @@ impl Benchmark<'_> {
         if blocks > cache.num_blocks {
             return Ok(None);
         }
-        noise::fill(&device.kernels.stream, &cache.memory, cache.first_blocks(blocks))?;
+        let dtype = device.kernels.program.specs.kv_dtype();
+        noise::fill(&device.kernels.stream, &cache.memory, cache.first_blocks(blocks), dtype)?;
 
         let steps = workload.steps(plan.vocab_size, &cache.shape.groups, budget);
         if !self.measure_for.is_zero() {

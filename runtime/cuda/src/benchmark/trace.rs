@@ -75,6 +75,7 @@ impl Trace {
 
 /// Each layer has one, before any other launch whose cost depends on the layer.
 const QKV: &str = "gemm_qkv";
+const ACTIVATIONS: [&str; 4] = ["swiglu", "geglu", "swiglu_fp8", "geglu_fp8"];
 
 /// A GEMM is named for its role, which the kernels around it tell.
 fn names_of(launches: &[Launch]) -> Vec<&'static str> {
@@ -85,9 +86,9 @@ fn names_of(launches: &[Launch]) -> Vec<&'static str> {
     let role_at =
         |index: usize| match (index.checked_sub(1).and_then(kernel_at), kernel_at(index + 1)) {
             (_, Some("rope_and_store")) => QKV,
-            (Some("merge_attention"), _) => "gemm_attention_out",
-            (_, Some("swiglu" | "geglu")) => "gemm_gate_up",
-            (Some("swiglu" | "geglu"), _) => "gemm_down",
+            (Some("merge_attention" | "quantize"), _) => "gemm_attention_out",
+            (_, Some(name)) if ACTIVATIONS.contains(&name) => "gemm_gate_up",
+            (Some(name), _) if ACTIVATIONS.contains(&name) => "gemm_down",
             (_, Some("route")) => "gemm_router",
             (_, Some("sample")) => "gemm_head",
             _ => "gemm",

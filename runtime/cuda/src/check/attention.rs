@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use inferrum_engine::BLOCK_SIZE;
-use inferrum_model::{AttentionSpec, Kernels, Rows};
+use inferrum_model::{AttentionSpec, Kernels, KvDtype, KvScales, Rows, fp8};
 
 use super::cache_image::CacheImage;
 use super::harness::{Depth, Harness, LARGEST_WAVE, dot, for_each_spec, noise};
@@ -10,6 +10,9 @@ use crate::operations::Attention;
 
 /// Weights are rounded to bf16 before they meet the values, which are at most 1.
 const ATTENTION_ERROR: f64 = 1.0 / 256.0;
+
+/// Only an FP8 cache heeds them. The keys' scale is already in the queries.
+const KV_SCALES: KvScales = KvScales { key: 3.0, value: 0.75 };
 
 /// (cached tokens, rows) of each sequence, and about how large the scores are. At 2, a few keys
 /// stand out, so that a wrong one shows. At 70, their exponentials are beyond f32.
@@ -35,12 +38,14 @@ fn attend(
     scale: f32,
     sink: Option<&f64>,
 ) -> Vec<f64> {
+    let score = |token: &[f64]| dot(query, &token[kv_head * query.len()..]) * f64::from(scale);
+    let scores: Vec<f64> = tokens.iter().map(|token| score(token)).collect();
+    let highest = scores.iter().copied().fold(0.0, f64::max);
     let mut sums = vec![0.0; query.len()];
-    let mut total = sink.map_or(0.0, |sink| sink.exp());
-    for token in tokens {
-        let key = &token[kv_head * query.len()..];
-        let value = &key[token.len() / 2..];
-        let weight = (dot(query, key) * f64::from(scale)).exp();
+    let mut total = sink.map_or(0.0, |sink| (sink - highest).exp());
+    for (token, score) in tokens.iter().zip(scores) {
+        let value = &token[token.len() / 2 + kv_head * query.len()..];
+        let weight = (score - highest).exp();
         sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
         total += weight;
     }
@@ -68,7 +73,11 @@ fn attention_case(
     let values = noise(7, step.num_tokens() * heads.qkv_width(), spread);
     let (sinks, sink_scores) = harness.vector(spec.has_sinks, "sinks", heads.query)?;
 
-    let mut cache = CacheImage::new(pages, harness.blocks);
+    let is_fp8 = spec.kv_dtype == KvDtype::Fp8;
+    let as_cached =
+        |value: f64| if is_fp8 { fp8::decode(fp8::encode(value as f32)).into() } else { value };
+
+    let mut cache = CacheImage::new(pages, spec.kv_dtype, harness.blocks);
     let mut wanted = Vec::new();
     for (index, span) in step.spans.iter().enumerate() {
         let table = step.cache_groups[pages.group].of_span(index);
@@ -78,7 +87,9 @@ fn attention_case(
         for position in tokens.len()..span.cached + span.rows.len() {
             let block = table[position / BLOCK_SIZE - first_block] as usize;
             let slot = block * BLOCK_SIZE + position % BLOCK_SIZE;
-            tokens.push(noise(slot as u64, 2 * heads.kv_width(), 1.0));
+            tokens.push(
+                noise(slot as u64, 2 * heads.kv_width(), 1.0).into_iter().map(as_cached).collect(),
+            );
             cache.store(slot, &tokens[position]);
         }
         for (row, end) in span.rows.clone().zip(span.cached + 1..) {
@@ -90,12 +101,22 @@ fn attention_case(
             }
         }
     }
+    if is_fp8 {
+        wanted.iter_mut().for_each(|value| *value *= f64::from(KV_SCALES.value));
+    }
     // A padding row is left as it was.
     wanted.extend(vec![f64::NAN; heads.q_width()]);
 
     cache.upload(&harness.kernels)?;
     let qkv = harness.buffer(Rows::Tokens, heads.qkv_width(), &values)?;
-    let attention = Attention { spec: *spec, pages, qkv_bias: None, qk_norm: None, sinks };
+    let attention = Attention {
+        spec: *spec,
+        pages,
+        qkv_bias: None,
+        qk_norm: None,
+        sinks,
+        kv_scales: KV_SCALES,
+    };
     for (wave, how) in [(1, "whole"), (LARGEST_WAVE, "split")] {
         harness.set_wave(wave)?;
         harness.set_step(&step)?;

@@ -2,11 +2,13 @@
 
 use anyhow::{Context, Result};
 use half::bf16;
-use inferrum_model::{Activation, Kernels, Loader, MoeSpec, Rows};
+use inferrum_model::{Activation, Kernels, Loader, MoeSpec, PackedRows, Packing, Rows, Tensor};
 
 use super::harness::{Depth, Harness, PADDING, dot, for_each_spec, narrow, noise};
 use crate::driver::DeviceMemory;
-use crate::operations::{Matrix, Moe};
+use crate::operations::{Matrix, Moe, Storage};
+use crate::specs::MoeStorage;
+use crate::tiles::{PackedRow, STRIP_ROWS, TileFormat};
 
 /// The activations and the results are rounded to bf16, and are about 1 in size.
 const MOE_ERROR: f64 = 0.02;
@@ -34,13 +36,32 @@ fn spread_out(values: &[f64], places: usize) -> Vec<f64> {
 struct Linear {
     rows: Vec<Vec<f64>>,
     biases: Vec<f64>,
+    /// The same rows, if the matrix is packed. They have all their columns, since the others meet
+    /// only zeros.
+    packed: Option<(Packing, PackedRows)>,
 }
 
 impl Linear {
     fn random(seed: u64, outputs: usize, inputs: usize, has_biases: bool) -> Self {
         let weights = noise(seed, outputs * inputs, (3.0 / inputs as f32).sqrt());
         let biases = noise(!seed, outputs, f32::from(has_biases));
-        Self { rows: weights.chunks(inputs).map(<[f64]>::to_vec).collect(), biases }
+        Self { rows: weights.chunks(inputs).map(<[f64]>::to_vec).collect(), biases, packed: None }
+    }
+
+    /// The same shape and biases, with the `inputs` spread over `columns`.
+    fn packed(self, seed: u64, columns: usize, packing: Packing) -> Result<Self> {
+        let inputs = self.rows[0].len();
+        let tensor = Tensor::random_packed(&seed.to_string(), &[self.rows.len(), columns], packing);
+        let packing = tensor.packing().context("a tensor is not packed")?;
+        let mut packed = tensor.read_packed(0, tensor.rows)?;
+        // Its scales vary, so the rows must be a little smaller for the results to stay about 1.
+        let factor = 0.75 * (columns as f32 / inputs as f32).sqrt();
+        packed.row_scales.iter_mut().for_each(|scale| *scale *= factor);
+        let in_use = |row: &[f32]| {
+            (0..inputs).map(|input| f64::from(row[spread(input, inputs, columns)])).collect()
+        };
+        let rows = packed.decode(packing, columns).chunks(columns).map(in_use).collect();
+        Ok(Self { rows, packed: Some((packing, packed)), ..self })
     }
 
     fn apply(&self, input: &[f64]) -> Vec<f64> {
@@ -55,18 +76,25 @@ struct Reference {
 }
 
 impl Reference {
-    fn random(harness: &Harness, spec: &MoeSpec, index: usize) -> Self {
+    fn random(harness: &Harness, storage: &MoeStorage, index: usize) -> Result<Self> {
+        let spec = storage.spec;
         let most = if harness.depth == Depth::Quick { QUICK_ROWS } else { usize::MAX };
         let hidden = spec.hidden_size;
-        let units = spec.expert.intermediate_size.min(most);
-        let linear = |part, outputs, inputs| {
-            Linear::random((1000 + 3 * index + part) as u64, outputs, inputs, spec.has_biases)
+        let inner = spec.expert.intermediate_size;
+        let units = inner.min(most);
+        let linear = |part, [outputs, inputs, columns]: [usize; 3], packing| {
+            let seed = (1000 + 3 * index + part) as u64;
+            let plain = Linear::random(seed, outputs, inputs, spec.has_biases);
+            match packing {
+                Some(packing) => plain.packed(seed, columns, packing),
+                None => Ok(plain),
+            }
         };
-        Self {
-            gate: linear(0, units, hidden),
-            up: linear(1, units, hidden),
-            down: linear(2, hidden.min(most), units),
-        }
+        Ok(Self {
+            gate: linear(0, [units, hidden, hidden], storage.gate_up)?,
+            up: linear(1, [units, hidden, hidden], storage.gate_up)?,
+            down: linear(2, [hidden.min(most), units, inner], storage.down)?,
+        })
     }
 
     fn apply(&self, activation: Activation, input: &[f64]) -> Vec<f64> {
@@ -86,53 +114,98 @@ impl Reference {
     }
 }
 
-/// A matrix of `count` experts that have `outputs` rows each, and its biases. `place` says where
-/// row `index` of an expert's `part` goes.
+/// For each of an expert's rows, the matrix and the row of it that goes there, unless it is zero.
+type Placed<'a> = Vec<Option<(&'a Linear, usize)>>;
+
+/// `place` says where a row of one of the `parts` goes among the `outputs`.
+fn place_rows<'a>(
+    outputs: usize,
+    parts: &[&'a Linear],
+    place: impl Fn(usize, usize) -> usize,
+) -> Placed<'a> {
+    let mut placed = vec![None; outputs];
+    for (part, &linear) in parts.iter().enumerate() {
+        for index in 0..linear.rows.len() {
+            let row = spread(index, linear.rows.len(), outputs / parts.len());
+            placed[place(part, row)] = Some((linear, index));
+        }
+    }
+    placed
+}
+
+/// A matrix of `count` experts, which are the `distinct` ones in turn, and its biases.
 fn upload(
     harness: &mut Harness,
-    [count, outputs, inputs]: [usize; 3],
-    parts: &[Vec<&Linear>],
-    place: impl Fn(usize, usize) -> usize,
+    [count, inputs]: [usize; 2],
+    distinct: &[Placed],
+    packing: Option<Packing>,
 ) -> Result<(Matrix, Option<DeviceMemory>)> {
+    let format = packing.map(TileFormat::of);
+    let outputs = distinct[0].len();
+    // A unit is what is written at once: a strip if it is packed, and else a row.
+    let (unit_rows, unit_bytes) = match format {
+        Some(format) => (STRIP_ROWS, format.strip_bytes(inputs)),
+        None => (1, inputs * size_of::<bf16>()),
+    };
+    let units = outputs.div_ceil(unit_rows);
     let stream = &harness.kernels.stream;
-    let memory =
-        DeviceMemory::new(stream.gpu(), count * outputs * inputs * 2, "the experts' check")?;
+    let memory = DeviceMemory::new(stream.gpu(), count * units * unit_bytes, "the experts' check")?;
     stream.fill(&memory, 0..memory.len(), 0)?;
-    let mut biases = vec![0.0; count * outputs];
-    for (first, parts) in parts.iter().enumerate() {
-        for (part, linear) in parts.iter().enumerate() {
-            for (index, row) in
-                linear.rows.iter().map(|row| narrow(&spread_out(row, inputs))).enumerate()
-            {
-                for expert in (first..count).step_by(DISTINCT) {
-                    let place = expert * outputs
-                        + place(part, spread(index, linear.rows.len(), outputs / parts.len()));
-                    stream.write_at(&row, &memory, place * inputs)?;
-                    biases[place] = linear.biases[index] as f32;
-                }
+    let mut row_scales = vec![0.0; count * units * unit_rows];
+    for (first, placed) in distinct.iter().enumerate() {
+        for (unit, rows) in placed.chunks(unit_rows).enumerate() {
+            let Some(&(linear, index)) = rows.iter().flatten().next() else { continue };
+            let mut bytes = vec![0; unit_bytes];
+            let mut scales = [1.0; STRIP_ROWS];
+            if let Some((format, (packing, _))) = format.zip(linear.packed.as_ref()) {
+                let rows: Vec<_> = rows.iter().map(|&row| packed_row(row?)).collect();
+                scales = format.encode_strip(*packing, inputs, &rows, &mut bytes);
+            } else {
+                let row = narrow(&spread_out(&linear.rows[index], inputs));
+                bytes.copy_from_slice(bytemuck::cast_slice(&row));
+            }
+            for place in (first..count).step_by(DISTINCT).map(|expert| expert * units + unit) {
+                stream.write_at(&bytes, &memory, place * unit_bytes)?;
+                row_scales[place * unit_rows..][..unit_rows].copy_from_slice(&scales[..unit_rows]);
             }
         }
     }
-    Ok((Matrix { memory, outputs: count * outputs, inputs }, Some(harness.loader.vector(biases)?)))
+    let rows = distinct.iter().cycle().take(count).flatten();
+    let biases = rows.map(|row| row.map_or(0.0, |(linear, index)| linear.biases[index] as f32));
+    let biases = harness.loader.vector(biases.collect())?;
+    let storage = match format {
+        Some(format) => Storage::Tiles { format, row_scales: harness.loader.vector(row_scales)? },
+        None => Storage::Bf16,
+    };
+    Ok((Matrix { memory, outputs: count * outputs, inputs, storage }, Some(biases)))
+}
+
+fn packed_row((linear, index): (&Linear, usize)) -> Option<PackedRow<'_>> {
+    linear.packed.as_ref().map(|(_, rows)| PackedRow { rows, index })
 }
 
 fn load(
     harness: &mut Harness,
-    spec: &MoeSpec,
+    storage: &MoeStorage,
     references: &[Reference],
     bias: &[f64],
 ) -> Result<Moe> {
+    let spec = &storage.spec;
     let count = harness.rank.experts(spec.num_experts).len();
     let hidden = spec.hidden_size;
     let inner = spec.expert.intermediate_size;
-    let place = |is_up, unit| match spec.expert.activation {
-        Activation::Swiglu | Activation::Geglu => is_up * inner + unit,
-        Activation::ClampedSwiglu { .. } => 2 * unit + is_up,
+    let place = |is_up, unit| match (spec.expert.activation, storage.gate_up) {
+        (Activation::Swiglu | Activation::Geglu, None) => is_up * inner + unit,
+        _ => 2 * unit + is_up,
     };
-    let parts: Vec<_> = references.iter().map(|expert| vec![&expert.gate, &expert.up]).collect();
-    let (gate_up, gate_up_bias) = upload(harness, [count, 2 * inner, hidden], &parts, place)?;
-    let parts: Vec<_> = references.iter().map(|expert| vec![&expert.down]).collect();
-    let (down, down_bias) = upload(harness, [count, hidden, inner], &parts, |_, output| output)?;
+    let mut gate_ups = Vec::new();
+    let mut downs = Vec::new();
+    for expert in references {
+        gate_ups.push(place_rows(2 * inner, &[&expert.gate, &expert.up], place));
+        downs.push(place_rows(hidden, &[&expert.down], |_, output| output));
+    }
+    let (gate_up, gate_up_bias) = upload(harness, [count, hidden], &gate_ups, storage.gate_up)?;
+    let (down, down_bias) = upload(harness, [count, inner], &downs, storage.down)?;
     let router_bias =
         Some(harness.loader.vector(bias.iter().map(|&value| value as f32).collect())?);
     Ok(Moe { spec: *spec, router_bias, gate_up, down, gate_up_bias, down_bias })
@@ -148,22 +221,24 @@ fn choose(spec: &MoeSpec, logits: &[f64]) -> Vec<(usize, f64)> {
 }
 
 pub(super) fn experts(harness: &mut Harness) -> Result<()> {
-    for_each_spec(harness.specs.moes.clone(), |&spec| check_spec(harness, spec))
+    for_each_spec(harness.specs.moe_storages.clone(), |storage| check_spec(harness, storage))
 }
 
-fn check_spec(harness: &mut Harness, spec: MoeSpec) -> Result<()> {
+fn check_spec(harness: &mut Harness, storage: &MoeStorage) -> Result<()> {
+    let spec = storage.spec;
     let MoeSpec { hidden_size: hidden, num_experts: count, .. } = spec;
     let rank = harness.rank;
     let shard = rank.experts(count);
-    let references: Vec<_> =
-        (0..DISTINCT).map(|index| Reference::random(harness, &spec, index)).collect();
+    let references: Vec<_> = (0..DISTINCT)
+        .map(|index| Reference::random(harness, storage, index))
+        .collect::<Result<_>>()?;
     // Multiples of a quarter, so that sums are exact and ties common. The offset would overflow a
     // softmax that did not subtract its maximum.
     let quarters = |seed, count| -> Vec<f64> {
         noise(seed, count, 6.0).into_iter().map(|value| value.round() / 4.0).collect()
     };
     let bias: Vec<f64> = quarters(9, count).into_iter().map(|value| value + 100.0).collect();
-    let moe = load(harness, &spec, &references, &bias)?;
+    let moe = load(harness, storage, &references, &bias)?;
 
     for tokens in if harness.depth == Depth::Quick { &[3][..] } else { &[1, 40, 117] } {
         // The ranks are uneven, and the first of several is idle.

@@ -10,11 +10,13 @@ use inferrum_model::{AttentionSpec, LayerPages, Loader, Rank, Rows, Tensor};
 
 use crate::capacity::Capacity;
 use crate::driver::{Pinned, Stream};
+use crate::expert_shard::ExpertShard;
+use crate::fused_moe::FusedMoe;
 use crate::kernels::CudaKernels;
 use crate::loader::CudaLoader;
 use crate::operations::{Buffer, Vector};
 use crate::packet::Encoder;
-use crate::program::Program;
+use crate::program::{BySpec, Program};
 use crate::specs::{CacheShape, Specs};
 
 pub(super) const SLOTS: usize = 32;
@@ -22,12 +24,16 @@ pub(super) const SLOTS: usize = 32;
 pub(super) const LARGEST_WAVE: usize = 48;
 /// The steps have this many padding rows. Their inputs are NaN.
 pub(super) const PADDING: usize = 3;
-const PIECE_BYTES: usize = 1 << 20;
+/// It holds a strip of the widest matrix.
+const PIECE_BYTES: usize = 5 << 20;
 /// The checks use the last, so that it shows if a region is not found.
 const REGIONS: usize = 2;
 
 /// Twice the error of rounding to bf16.
-const RELATIVE_ERROR: f64 = 1.0 / 128.0;
+pub(super) const RELATIVE_ERROR: f64 = 1.0 / 128.0;
+/// The error of rounding to FP8: relative to a normal value, and absolute for a subnormal one.
+pub(super) const E4M3_ERROR: f64 = 1.0 / 16.0;
+pub(super) const E4M3_SUBNORMAL_ERROR: f64 = 1.0 / 1024.0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Depth {
@@ -66,6 +72,12 @@ impl Harness {
         let encoder = Encoder::new(&specs, capacity, program.tuning, |_| Ok(LARGEST_WAVE))?;
         let staging = Pinned::new(stream.gpu(), encoder.max_bytes())?;
         let mut kernels = CudaKernels::new(stream, Arc::clone(program), encoder)?;
+        // So few that the experts need several passes.
+        let pass_rows = if depth == Depth::Quick { 2 } else { 200 };
+        kernels.fused_moes = BySpec::new(&specs.moes, |&spec| {
+            let shard = ExpertShard { spec, rank, tuning: program.tuning };
+            FusedMoe::new(stream.gpu(), shard, tokens, pass_rows)
+        })?;
         kernels.allocate_cache(&specs.cache, blocks)?;
         let loader = CudaLoader::new(stream, capacity, PIECE_BYTES)?;
         Ok(Self { kernels, loader, specs, rank, depth, blocks, staging })
@@ -137,16 +149,19 @@ impl Harness {
         Ok(buffer)
     }
 
+    /// The first `count` values of a buffer.
+    pub fn read(&self, buffer: &Buffer, count: usize) -> Result<Vec<f64>> {
+        let stream = &self.kernels.stream;
+        Ok(if buffer.is_f32 {
+            stream.read::<f32>(&buffer.memory, 0..count)?.into_iter().map(f64::from).collect()
+        } else {
+            stream.read::<bf16>(&buffer.memory, 0..count)?.into_iter().map(f64::from).collect()
+        })
+    }
+
     /// Compares the start of a buffer. `absolute` is for errors that do not shrink with the result.
     pub fn expect(&self, buffer: &Buffer, wanted: &[f64], absolute: f64) -> Result<()> {
-        let stream = &self.kernels.stream;
-        let memory = &buffer.memory;
-        let got: Vec<f64> = if buffer.is_f32 {
-            stream.read::<f32>(memory, 0..wanted.len())?.into_iter().map(f64::from).collect()
-        } else {
-            stream.read::<bf16>(memory, 0..wanted.len())?.into_iter().map(f64::from).collect()
-        };
-        compare(&got, wanted, buffer.width, absolute)
+        compare(&self.read(buffer, wanted.len())?, wanted, buffer.width, absolute)
     }
 }
 
@@ -160,9 +175,19 @@ pub(super) fn for_each_spec<S: Debug>(
 
 /// A NaN is wanted where nothing may have been written.
 pub(super) fn compare(got: &[f64], wanted: &[f64], width: usize, absolute: f64) -> Result<()> {
+    compare_within(got, wanted, width, absolute, RELATIVE_ERROR)
+}
+
+pub(super) fn compare_within(
+    got: &[f64],
+    wanted: &[f64],
+    width: usize,
+    absolute: f64,
+    relative: f64,
+) -> Result<()> {
     ensure!(got.len() == wanted.len() && !got.is_empty(), "there is nothing to compare");
     let is_close = |(got, wanted): (&f64, &f64)| {
-        (got - wanted).abs() <= absolute + RELATIVE_ERROR * wanted.abs()
+        (got - wanted).abs() <= absolute + relative * wanted.abs()
             || (got.is_nan() && wanted.is_nan())
     };
     if let Some(index) = got.iter().zip(wanted).position(|pair| !is_close(pair)) {

@@ -6,8 +6,10 @@
 mod attention;
 mod cache_image;
 mod experts;
+mod fp8;
 mod harness;
 mod model;
+mod packed;
 mod rope;
 mod rowwise;
 mod sampling;
@@ -54,17 +56,22 @@ impl KernelCheck {
     }
 }
 
-const KERNEL_CHECKS: [KernelCheck; 12] = [
+const KERNEL_CHECKS: [KernelCheck; 15] = [
     KernelCheck::new("embed", rowwise::embed),
     KernelCheck::new("rotations", rope::rotations)
         .only_if(|specs| specs.attention.iter().any(|spec| spec.rotary_dim > 0)),
     KernelCheck::new("add_rms_norm", rowwise::add_rms_norm),
     KernelCheck::new("rms_norm", rowwise::rms_norm),
     KernelCheck::new("matmul", rowwise::matmul),
+    KernelCheck::new("embed_packed", packed::embed_packed)
+        .only_if(|specs| !specs.packings.is_empty()),
+    KernelCheck::new("packed_gemm", packed::packed_gemm)
+        .only_if(|specs| !specs.packings.is_empty()),
     KernelCheck::new("rope_and_store", rope::rope_and_store),
     KernelCheck::new("attention", attention::attention),
     KernelCheck::new("swiglu", rowwise::swiglu).only_if(|specs| has_mlp(specs, Activation::Swiglu)),
     KernelCheck::new("geglu", rowwise::geglu).only_if(|specs| has_mlp(specs, Activation::Geglu)),
+    KernelCheck::new("fp8_gemm", fp8::fp8_gemm).only_if(|specs| !specs.fp8.is_empty()),
     KernelCheck::new("experts", experts::experts).only_if(|specs| !specs.moes.is_empty()),
     KernelCheck::new("gather_logit_rows", rowwise::gather_logit_rows),
     KernelCheck::new("sample", sampling::sample),
@@ -122,10 +129,11 @@ impl Checks<'_> {
     /// check that a server would make at its start with `model`.
     pub fn on_one_gpu(&self, model: &ModelPlan, report: &mut impl FnMut(Outcome)) -> Result<()> {
         let selection = self.selection;
-        for Shape { name, plan } in &shapes::all()? {
+        for Shape { name, plan, only } in &shapes::all()? {
             let mut kernels = kernel_checks(&Specs::of(plan)?);
             kernels.push(LAST_BLOCK);
             kernels.retain(|check| selection.has_kernel(check.name));
+            kernels.retain(|check| only.is_none_or(|names| names.contains(&check.name)));
             if kernels.is_empty() && !selection.models {
                 continue;
             }
@@ -153,7 +161,7 @@ impl Checks<'_> {
     pub fn over_nccl(&self, report: &mut impl FnMut(Outcome)) -> Result<()> {
         let ranks = self.gpu.info().visible_gpus.min(MOST_RANKS);
         if self.selection.nccl && ranks > 1 {
-            let Shape { name, plan } = &shapes::with_experts()?;
+            let Shape { name, plan, .. } = &shapes::with_experts()?;
             self.in_shape(name, plan, report, |cubins, report| {
                 report("experts over NCCL", model::check_ranks(self.gpu, ranks, plan, cubins));
                 Ok(())

@@ -7,14 +7,17 @@ use inferrum_engine::{
     BLOCK_SIZE, BlockId, BlockTable, Input, Limits, RowProcessors, Sample, Sampling, Step,
     mask_words,
 };
-use inferrum_model::{Device, ModelPlan};
+use inferrum_model::{Device, KvDtype, KvScales, ModelPlan};
 
 use crate::compile::Cubins;
 use crate::device::{CudaDevice, Options};
-use crate::driver::{Gpu, Stream};
+use crate::driver::{Allocated, Gpu, Stream};
+use crate::footprint::Footprint;
 use crate::loader::NAN_BYTE;
+use crate::operations::Storage;
 use crate::program::Program;
 use crate::sizing::KvSize;
+use crate::specs::Specs;
 use crate::start::{start, together};
 
 /// Starts another back end on a model, to compare with.
@@ -32,6 +35,9 @@ const SCRIPT: [[usize; SEQUENCES]; 8] =
 /// Logits are about 1 in size here, and have been through some twenty roundings to bf16.
 const LARGEST_ERROR: f32 = 0.08;
 const MEAN_ERROR: f32 = 0.04;
+/// Rounding to FP8 is 16 times as coarse, and happens to fewer values. The CPU narrows neither a
+/// GEMM's input nor, here, its cache that far.
+const FP8_ERROR_FACTOR: f32 = 4.0;
 
 type Samples = Vec<Option<Sample>>;
 
@@ -161,10 +167,26 @@ fn expect_close(got: &Samples, wanted: &Samples, plan: &ModelPlan) -> Result<()>
     let mean = errors.clone().sum::<f32>() / got.1.len() as f32;
     let largest = errors.fold(0.0, f32::max);
     tracing::debug!("logprobs are off by {mean} on average, and {largest} at most");
+    let specs = Specs::of(plan)?;
+    let has_fp8 = !specs.fp8.is_empty() || specs.kv_dtype() == KvDtype::Fp8;
+    let factor = if has_fp8 { FP8_ERROR_FACTOR } else { 1.0 };
     // Rounding can give a token another expert, which changes its own row by more than that.
     ensure!(
-        mean <= MEAN_ERROR && (largest <= LARGEST_ERROR || plan.has_experts()),
+        mean <= factor * MEAN_ERROR && (largest <= factor * LARGEST_ERROR || plan.has_experts()),
         "logprobs are off by {mean:.3} on average, and {largest:.3} at most"
+    );
+    Ok(())
+}
+
+fn expect_footprint(device: &CudaDevice, plan: &ModelPlan, allocated: usize) -> Result<()> {
+    let program = &device.kernels.program;
+    let capacity = device.kernels.encoder.capacity();
+    let footprint = Footprint::of(plan, capacity, program.tuning, |spec| program.wave(spec))?;
+    let planned = footprint.total() + device.kv_bytes();
+    let is_exact = program.specs.fp8.is_empty();
+    ensure!(
+        allocated == planned || (allocated < planned && !is_exact),
+        "the model has allocated {allocated} bytes, and not {planned}"
     );
     Ok(())
 }
@@ -202,6 +224,7 @@ pub(super) fn check(
     mut report: impl FnMut(&'static str, Result<()>),
 ) {
     let steps = &steps(plan);
+    let allocated_before = Allocated::now().device;
     let replay = || {
         let mut device = load_one(gpu, plan, cubins, false)?;
         Ok((run(&mut device, steps, true)?, device))
@@ -210,11 +233,19 @@ pub(super) fn check(
         Ok(done) => done,
         Err(error) => return report("replay", Err(error)),
     };
+    let allocated = Allocated::now().device - allocated_before;
+    report("memory is as planned", expect_footprint(&device, plan, allocated));
     let eager =
         load_one(gpu, plan, cubins, true).and_then(|mut device| run(&mut device, steps, false));
     report("replay equals eager", eager.and_then(|eager| expect_same(&replayed, &eager)));
 
-    let on_cpu = || run(&mut *reference(plan, limits(plan))?, steps, false);
+    // The CPU keeps its cache wide, so that a mistake in the scales cannot be on both sides.
+    let mut wide = plan.clone();
+    for layer in &mut wide.layers {
+        layer.attention.kv_dtype = KvDtype::Auto;
+        layer.attention.kv_scales = KvScales::ONE;
+    }
+    let on_cpu = || run(&mut *reference(&wide, limits(&wide))?, steps, false);
     report(
         "model agrees with CPU",
         on_cpu().and_then(|wanted| expect_close(&replayed, &wanted, plan)),
@@ -226,7 +257,12 @@ pub(super) fn check(
         let embedding = device.decoder.embedding();
         let cache = &device.kernels.cache()?.memory;
         stream.gpu().bind()?;
-        stream.fill(&embedding.memory, 0..embedding.inputs * size_of::<u16>(), NAN_BYTE)?;
+        match &embedding.storage {
+            Storage::Tiles { row_scales, .. } => stream.write(&[f32::NAN], row_scales)?,
+            _ => {
+                stream.fill(&embedding.memory, 0..embedding.inputs * size_of::<u16>(), NAN_BYTE)?
+            }
+        }
         stream.fill(cache, 0..cache.len(), NAN_BYTE)?;
         run(&mut device, steps, true)
     };

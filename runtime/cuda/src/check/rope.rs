@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use inferrum_engine::{BLOCK_SIZE, BlockId, BlockTable, Input, MAX_BLOCKS, Step};
-use inferrum_model::{AttentionSpec, Kernels, Loader, Rows};
+use inferrum_model::{AttentionSpec, Kernels, KvDtype, KvScales, Loader, Rows};
 
 use super::cache_image::CacheImage;
 use super::harness::{Harness, for_each_spec, noise, normalize};
@@ -15,6 +15,9 @@ use crate::operations::{Attention, Buffer};
 const ROTATION_ERROR: f64 = 1e-5;
 /// With two regions, the second one's last block then lies more than 2^32 values into it.
 const LARGE_CACHE_BYTES: usize = 17 << 30;
+
+/// Only an FP8 cache heeds them. Some keys then become subnormal, and some values saturate.
+const KV_SCALES: KvScales = KvScales { key: 3.0, value: 0.002 };
 
 fn frequencies(rotary_dim: usize) -> Vec<f32> {
     let frequency = |pair| 500_000_f32.powf(-2.0 * pair as f32 / rotary_dim as f32);
@@ -80,6 +83,13 @@ fn finish_row(
             head.iter_mut().for_each(|value| *value *= f64::from(scaling.factor(position)));
         }
     }
+    if spec.kv_dtype == KvDtype::Fp8 {
+        let (queries, cached) = row.split_at_mut(heads.q_width());
+        let (keys, values) = cached.split_at_mut(heads.kv_width());
+        queries.iter_mut().for_each(|query| *query *= f64::from(KV_SCALES.key));
+        keys.iter_mut().for_each(|key| *key /= f64::from(KV_SCALES.key));
+        values.iter_mut().for_each(|value| *value /= f64::from(KV_SCALES.value));
+    }
     row
 }
 
@@ -109,7 +119,8 @@ fn store(harness: &mut Harness, spec: &AttentionSpec, step: &Step) -> Result<Sto
     let (qk_norm, norms) =
         harness.vector(spec.qk_norm_epsilon.is_some(), "norms", 2 * spec.heads.dim)?;
     let pages = harness.pages_of(spec)?;
-    let attention = Attention { spec: *spec, pages, qkv_bias, qk_norm, sinks: None };
+    let attention =
+        Attention { spec: *spec, pages, qkv_bias, qk_norm, sinks: None, kv_scales: KV_SCALES };
     harness.kernels.rope_and_store(&attention, rotations.as_ref(), &mut qkv)?;
     harness.kernels.stream.synchronize()?;
 
@@ -123,7 +134,7 @@ pub(super) fn rope_and_store(harness: &mut Harness) -> Result<()> {
     let step = small_step(harness);
     for_each_spec(harness.specs.attention.clone(), |spec| {
         let pages = harness.pages_of(spec)?;
-        let mut cache = CacheImage::new(pages, harness.blocks);
+        let mut cache = CacheImage::new(pages, spec.kv_dtype, harness.blocks);
         cache.upload(&harness.kernels)?;
         let Stored { qkv, inputs, finished } = store(harness, spec, &step)?;
 
@@ -158,7 +169,7 @@ pub(super) fn last_block(harness: &mut Harness) -> Result<()> {
         let memory = &harness.kernels.cache()?.memory;
         let last_page = memory.len() - shape.page_bytes..memory.len();
         harness.kernels.stream.fill(memory, last_page, NAN_BYTE)?;
-        let mut cache = CacheImage::new(harness.pages_of(spec)?, 1);
+        let mut cache = CacheImage::new(harness.pages_of(spec)?, spec.kv_dtype, 1);
         for (slot, row) in store(harness, spec, &step)?.finished.iter().enumerate() {
             cache.store(slot, &row[spec.heads.q_width()..]);
         }

@@ -8,12 +8,12 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublas::sys::{self, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t};
 
-use super::launch::{Gemm, Operation, issue_or_record};
+use super::launch::{Gemm, Operands, Operation, issue_or_record};
 use super::memory::DeviceMemory;
 use super::stream::Stream;
 
 /// What NVIDIA recommends from Hopper on. Without one of its own, cuBLAS allocates in each graph.
-const WORKSPACE_BYTES: usize = 32 << 20;
+pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub(crate) struct Blas {
     handle: sys::cublasHandle_t,
@@ -64,7 +64,14 @@ impl Blas {
             input.range(0, rows * inputs * 2),
             out.range(0, rows * outputs * out_size),
         ];
-        let gemm = Gemm { m: rows, n: outputs, k: inputs, output_is_f32: out_is_f32 };
+        let gemm = Gemm {
+            m: rows,
+            n: outputs,
+            k: inputs,
+            output_is_f32: out_is_f32,
+            operands: Operands::Bf16,
+            weight_bytes: outputs * inputs * 2,
+        };
         let handle = self.handle;
         issue_or_record(Operation::Gemm(gemm), operands, move |[weights, input, out]| {
             let one = 1.0_f32;

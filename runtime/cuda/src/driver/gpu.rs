@@ -36,6 +36,10 @@ impl GpuInfo {
         self.compute_capability.0 * 10 + self.compute_capability.1
     }
 
+    pub(crate) fn has_fp8_arithmetic(&self) -> bool {
+        self.compute_capability >= Version(8, 9)
+    }
+
     /// The kinds of code that its version of NVRTC is known to compile wrongly at times.
     pub fn known_miscompiles(&self) -> Option<String> {
         let code = match self.nvrtc.version {

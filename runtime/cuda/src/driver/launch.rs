@@ -17,8 +17,21 @@ pub struct Gemm {
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    /// Otherwise it is bf16, as both operands are.
+    /// Otherwise it is bf16.
     pub output_is_f32: bool,
+    pub operands: Operands,
+    /// With their scales.
+    pub weight_bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operands {
+    Bf16,
+    /// An input of bf16, and packed weights that our own kernel widens.
+    Packed,
+    Fp8ByRow,
+    Fp8ByBlock,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use std::fmt;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use cudarc::cublas::sys::libraryPropertyType_t as Property;
-use cudarc::{cublas, driver, nccl, nvrtc};
+use cudarc::{cublas, cublaslt, driver, nccl, nvrtc};
 use libloading::Library;
 
 use super::error::DriverResult;
@@ -119,6 +119,14 @@ pub(super) fn cublas() -> Result<Found> {
     let version = Version(read(Property::MAJOR_VERSION)?, read(Property::MINOR_VERSION)?);
     // SAFETY: the library is there.
     Ok(Found { version, file: file_of(unsafe { cublas::sys::culib() }, c"cublasGetProperty") })
+}
+
+/// Only FP8 arithmetic needs it, and that has a fallback.
+pub(super) fn cublas_lt() -> Option<Version> {
+    // SAFETY: as in `is_installed`. The function takes no argument.
+    let number =
+        unsafe { cublaslt::sys::is_culib_present().then(|| cublaslt::sys::cublasLtGetVersion()) }?;
+    Some(Version((number / 10_000) as i32, (number / 100 % 100) as i32))
 }
 
 pub(super) fn check_nccl() -> Result<()> {

@@ -4,6 +4,7 @@
 //! allocates from stream-ordered pools, and reports an error in a drop from some later call.
 
 mod blas;
+mod blas_lt;
 mod error;
 mod gpu;
 pub(crate) mod launch;
@@ -14,7 +15,8 @@ mod nccl;
 pub(crate) mod nvrtc;
 mod stream;
 
-pub(crate) use self::blas::{Blas, Matmul};
+pub(crate) use self::blas::{Blas, Matmul, WORKSPACE_BYTES};
+pub(crate) use self::blas_lt::{BlasLt, Fp8Gemm, Fp8Matmul, Fp8Scaling, Fp8Shape};
 pub use self::gpu::{Gpu, GpuInfo, OpenError};
 pub(crate) use self::libraries::Version;
 pub use self::memory::Allocated;

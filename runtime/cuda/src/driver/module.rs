@@ -136,8 +136,23 @@ impl<const N: usize> Kernel<N> {
         grid: (usize, usize),
         arguments: [Address; N],
     ) -> Result<()> {
+        let operation = Operation::Kernel { name: self.name, blocks: grid.0 * grid.1 };
+        // SAFETY: the caller's.
+        unsafe { self.launch_as(operation, stream, grid, arguments) }
+    }
+
+    /// For a kernel with several uses, which the benchmarks tell apart by `operation`.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_as(
+        &self,
+        operation: Operation,
+        stream: &Stream,
+        grid: (usize, usize),
+        arguments: [Address; N],
+    ) -> Result<()> {
         let Self { name, handle, geometry, .. } = *self;
-        let operation = Operation::Kernel { name, blocks: grid.0 * grid.1 };
         let grid = (u32::try_from(grid.0)?, u32::try_from(grid.1)?, 1);
         let block = (geometry.threads as u32, 1, 1);
         let shared = geometry.shared_bytes as u32;

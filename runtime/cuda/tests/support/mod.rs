@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use inferrum_model::{Config, ModelPlan};
+use inferrum_cuda::KernelModule;
+use inferrum_model::{
+    Code, Config, Dtype, Groups, KvDtype, ModelPlan, Packing, Quantization, ScaleType, Tensor,
+};
 use serde_json::{Value, json};
 
 /// Set in a process that has an NVRTC on its library path.
@@ -90,4 +93,37 @@ pub fn gemma_3_12b() -> ModelPlan {
 
 pub fn phi_3_mini() -> ModelPlan {
     shape([32, 32, 3072, 8192, 32_064], json!({"model_type": "phi3", "sliding_window": 2047}))
+}
+
+pub fn with_fp8_kv(mut plan: ModelPlan) -> ModelPlan {
+    plan.layers.iter_mut().for_each(|layer| layer.attention.kv_dtype = KvDtype::Fp8);
+    plan
+}
+
+/// The widening kernels of the usual formats. They depend on no size of the model.
+pub fn packed_modules() -> Vec<(&'static str, KernelModule)> {
+    let groups = Groups::of(128, ScaleType::Float(Dtype::F16));
+    let in_groups = |code, groups| Packing { code, groups: Some(groups) };
+    let module = |(name, packing)| {
+        let mut plan = llama_3_1_8b();
+        plan.embedding = Tensor::random_packed(name, &[plan.vocab_size, 4096], packing).into();
+        let mut modules = KernelModule::all_of(&plan).unwrap().into_iter();
+        (name, modules.find(|module| module.file() == "packed.cu").unwrap())
+    };
+    [
+        ("FP8 by row", Packing::FP8_BY_ROW),
+        ("FP8 by block", in_groups(Code::E4m3, groups)),
+        ("int8 by row", Packing::INT8_BY_ROW),
+        ("int8, groups of 32", Quantization::Int8.packing()),
+        ("int4, groups of 32", Quantization::Int4.packing()),
+        ("int4, groups of 128", in_groups(Code::Int4, groups)),
+        (
+            "the same with zero points",
+            in_groups(Code::Int4, Groups { has_zero_points: true, ..groups }),
+        ),
+        ("MXFP4", Packing::MXFP4),
+        ("NVFP4", Packing::NVFP4),
+    ]
+    .map(module)
+    .into()
 }

@@ -4,10 +4,11 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Args, value_parser};
 use inferrum_cuda::benchmark::{DEFAULT_WORKLOADS, Workload};
 use inferrum_cuda::check::{Selection, parse_selection};
+use inferrum_model::{KvDtype, Quantization};
 
 const KERNEL_DIR: &str = "INFERRUM_KERNEL_DIR";
 const NVRTC_OPTIONS: &str = "INFERRUM_NVRTC_OPTIONS";
@@ -26,6 +27,14 @@ pub struct GpuCheckArgs {
     /// Time random weights in the shape of this folder's config.json [default: Llama-3.1-8B's]
     #[arg(long, value_name = "FOLDER", conflicts_with = "no_benchmarks")]
     pub model: Option<PathBuf>,
+
+    /// Quantize the model's weights to fp8, int8 or int4, as the server would
+    #[arg(long, value_name = "FORMAT", value_parser = quantization)]
+    pub quantization: Option<Quantization>,
+
+    /// auto or fp8, for the model's KV cache
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = kv_dtype)]
+    pub kv_cache_dtype: KvDtype,
 
     /// all, none, or a list of kernels, models, start-up, nccl and names of single kernels
     #[arg(long, value_name = "LIST", default_value = "all", value_parser = parse_selection)]
@@ -75,6 +84,23 @@ fn workloads(list: &str) -> Result<Workloads> {
         return Ok(Workloads(Vec::new()));
     }
     list.split(',').map(str::parse).collect::<Result<_>>().map(Workloads)
+}
+
+fn quantization(name: &str) -> Result<Quantization> {
+    Ok(match name {
+        "fp8" => Quantization::Fp8,
+        "int8" => Quantization::Int8,
+        "int4" => Quantization::Int4,
+        _ => bail!("expected fp8, int8 or int4"),
+    })
+}
+
+fn kv_dtype(name: &str) -> Result<KvDtype> {
+    Ok(match name {
+        "auto" => KvDtype::Auto,
+        "fp8" => KvDtype::Fp8,
+        _ => bail!("expected auto or fp8"),
+    })
 }
 
 fn seconds(text: &str) -> Result<Duration> {

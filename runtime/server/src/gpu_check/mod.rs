@@ -4,6 +4,7 @@ mod args;
 mod report;
 
 use std::io::{Write, stdout};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use inferrum_cpu::{CpuDevice, Isa};
@@ -39,8 +40,11 @@ pub fn gpu_check(args: &GpuCheckArgs) -> Result<()> {
 fn run(args: &GpuCheckArgs, report: &mut Report, errors: &mut Vec<anyhow::Error>) -> Result<()> {
     let plan;
     (report.model, plan) = match &args.model {
-        Some(folder) => (folder.display().to_string(), Config::load(folder)?.dummy_plan()?),
-        None => ("Llama-3.1-8B".to_owned(), benchmark::llama_3_1_8b()?),
+        Some(folder) => (folder.display().to_string(), dummy_plan(args, folder)?),
+        None => (
+            "Llama-3.1-8B".to_owned(),
+            benchmark::llama_3_1_8b(args.quantization, args.kv_cache_dtype)?,
+        ),
     };
     let options = args.nvrtc_option.iter().flat_map(|words| words.split_whitespace());
     let variant = Variant::load(args.kernel_dir.as_deref(), options.map(str::to_owned).collect());
@@ -72,6 +76,13 @@ fn run(args: &GpuCheckArgs, report: &mut Report, errors: &mut Vec<anyhow::Error>
         }
     }
     checks.over_nccl(&mut |outcome| add_check(report, outcome))
+}
+
+fn dummy_plan(args: &GpuCheckArgs, folder: &Path) -> Result<ModelPlan> {
+    Config::load(folder)?
+        .with_quantization(args.quantization)
+        .with_kv_dtype(args.kv_cache_dtype)
+        .dummy_plan()
 }
 
 fn on_cpu(plan: &ModelPlan, limits: Limits) -> Result<Box<dyn Device>> {

@@ -12,9 +12,9 @@ use crate::support::{
     testdata, with,
 };
 
-const MAX_MEAN_ERROR_NATS: f64 = 0.06;
+pub const MAX_MEAN_ERROR_NATS: f64 = 0.06;
 
-fn greedy(prompt: &[u32], max_tokens: usize, alternatives: u32) -> Value {
+pub fn greedy(prompt: &[u32], max_tokens: usize, alternatives: u32) -> Value {
     json!({
         "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
         "logprobs": alternatives, "return_token_ids": true,
@@ -25,7 +25,7 @@ fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-fn prompt(seed: u32, len: u32) -> Vec<u32> {
+pub fn prompt(seed: u32, len: u32) -> Vec<u32> {
     (0..len).map(|index| (seed * 53 + index * index * 7) % 250).collect()
 }
 
@@ -73,6 +73,11 @@ fn logprobs_along(
 }
 
 fn compare(server: &Server, model: &Path, name: &str) {
+    assert!(mean_error(server, model, name) <= MAX_MEAN_ERROR_NATS, "{name}");
+}
+
+/// From the reference of that name in testdata, in nats.
+pub fn mean_error(server: &Server, model: &Path, name: &str) -> f64 {
     let tokenizer = Tokenizer::from_file(model.join("tokenizer.json")).unwrap();
     let reference = read_json(&testdata(name));
     let (mut errors, mut departures) = (Vec::new(), 0);
@@ -88,7 +93,7 @@ fn compare(server: &Server, model: &Path, name: &str) {
         "{name}: {} tokens, {departures} not the likeliest, mean error {mean:.4} nats, largest {max:.4}",
         errors.len()
     );
-    assert!(mean <= MAX_MEAN_ERROR_NATS, "{name}");
+    mean
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod collectives;
 mod faults;
 mod gpu_check;
 mod planted_bugs;
+mod quantized;
 mod ranks;
 mod start;
 mod steps;

@@ -25,7 +25,11 @@ const CAUGHT_AT_START: &[Bug] = &[
     ("embed", "static_cast<float>(embedding_scale)", "1"),
     ("add_rms_norm", "static_cast<float>(delta_scale)", "1"),
     ("add_rms_norm", "add_and_normalize<true>", "add_and_normalize<false>"),
-    ("check of rms_norm", "store(row + column, normed)", "store(row + column, load(row + column))"),
+    (
+        "check of rms_norm",
+        "store(row + column_of(turn), normed)",
+        "store(row + column_of(turn), load(row + column_of(turn)))",
+    ),
     ("rope_and_store", "kv_slot == NONE || is_spare", "is_spare"),
     ("swiglu", "column >= INTERMEDIATE", "column > INTERMEDIATE"),
     ("attention", "lists + *table_start", "lists"),
@@ -78,7 +82,7 @@ const CAUGHT_AT_START_IN: &[(&str, Bug)] = &[
     ("qwen3-moe", ("experts", "RENORMALIZE ? weight : 0", "weight")),
     ("qwen3-moe", ("experts", "__syncthreads();  // This slice has arrived", "//")),
     ("qwen3-moe", ("experts", "__syncthreads();  // The choices are counted.", "")),
-    ("qwen3-moe", ("gate_up_few", "DEPTH % S::SLICE == 0 || depth < DEPTH", "true")),
+    ("qwen3-moe", ("down_few", "DEPTH % S::SLICE == 0 || depth < DEPTH", "true")),
     ("qwen3", ("rope_and_store", "(is_query ? 0 : HEAD_DIM)", "0")),
     ("gpt-oss", ("experts", "IS_CLAMPED ? 2 * unit", "false ? 2 * unit")),
     (
@@ -92,7 +96,7 @@ const CAUGHT_AT_START_IN: &[(&str, Bug)] = &[
     ("gpt-oss", ("experts", "pair.y += bias", "pair.y -= bias")),
     ("gpt-oss", ("attention", "total + sink", "total")),
     ("gemma3", ("geglu", "0.044715f * x * x * x", "0.04f * x * x * x")),
-    ("gemma3", ("attention", "TILE_SIZE>::at(STAGES)", "TILE_SIZE>::at(STAGES - 1)")),
+    ("gemma3", ("attention", "QUERIES_START / VECTOR", "(QUERIES_START - TILE_SIZE) / VECTOR")),
     ("phi3", ("rope_and_store", " || lane_start >= HALF_HEAD", "")),
     ("phi4", ("rope_and_store", "pair : pair + HALF_ROTARY", "pair : pair")),
     ("phi4", ("rope_and_store", "multiply(y, UNROTATED_SCALE);", "")),
@@ -102,6 +106,40 @@ const CAUGHT_AT_START_IN: &[(&str, Bug)] = &[
     ),
     ("mistral3", ("rope_and_store", "HAS_QUERY_SCALING && is_query", "HAS_QUERY_SCALING")),
     ("mistral3", ("rope_and_store", "position / QUERY_SCALING_INTERVAL", "position")),
+];
+
+/// With a checkpoint of testdata/quantized that needs the kernel, and an FP8 cache.
+const CAUGHT_AT_START_QUANTIZED: &[(&str, Bug)] = &[
+    (
+        "awq",
+        ("embed_packed", "byte_twice(zero_points, row, 0x80)", "byte_twice(zero_points, 0, 0x80)"),
+    ),
+    ("awq", ("packed_gemm", "__syncthreads();  // All have this slice", "//")),
+    ("awq", ("packed_gemm", "wait_for_copies<RING - 2>()", "wait_for_copies<RING - 1>()")),
+    ("awq", ("packed_gemm", "__syncthreads();  // Every warp has left its sums.", "")),
+    ("awq", ("packed_gemm", "own_vector() * VECTOR < inputs", "own_vector() * VECTOR <= inputs")),
+    ("ct-nvfp4", ("embed_packed", "magnitudes & 0x01c001c0", "magnitudes & 0x018001c0")),
+    ("ct-int4-asym-moe", ("experts", "problem.rows ? problem.rows[place] : place", "place")),
+    (
+        "ct-int4-asym-moe",
+        ("experts", "values + tile_.expert * of_expert + output", "values + output"),
+    ),
+    (
+        "fp8-block",
+        ("fp8_gemm", "copy * to.scale_stride + blockIdx.x", "blockIdx.x * to.scale_copies + copy"),
+    ),
+    ("fp8-block", ("fp8_gemm", "reduce_block<THREADS>(largest_, Max{})", "largest_")),
+    (
+        "fp8-block",
+        (
+            "rope_and_store",
+            "e4m3_word(at[0], at[2], at[1], at[3])",
+            "e4m3_word(at[0], at[1], at[2], at[3])",
+        ),
+    ),
+    ("fp8-block", ("rope_and_store", "KV_IS_FP8 && is_query", "false")),
+    ("fp8-block", ("attention", "__syncthreads();  // Every page is widened.", "")),
+    ("fp8-block", ("attention", "static_cast<float>(value_scale));\n    }", "1);\n    }")),
 ];
 
 const CAUGHT_BY_GPU_CHECK: &[Bug] = &[
@@ -167,6 +205,18 @@ fn the_server_refuses_to_start_on_a_wrong_kernel() {
     for &(family, bug) in CAUGHT_AT_START_IN {
         expect_caught(bug, READY, |emulator| {
             emulator.serve(&testdata(&format!("families/{family}")))
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA emulator"]
+fn the_server_refuses_to_start_on_a_wrong_quantized_kernel() {
+    for &(name, bug) in CAUGHT_AT_START_QUANTIZED {
+        expect_caught(bug, READY, |emulator| {
+            let mut command = emulator.serve(&testdata(&format!("quantized/{name}")));
+            command.arg("--kv-cache-dtype=fp8");
+            command
         });
     }
 }

@@ -13,7 +13,7 @@ use crate::support::{Emulator, small_model, start_or_failure};
 const CACHE_PROBE: &str = r#"
 #include "common.cuh"
 extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS)
-    attention(void*, void*, void*, void*, const short* cache, void*, void*, short* out) {
+    attention(void*, void*, void*, void*, const short* cache, double, void*, void*, short* out) {
   if (cache && blockIdx.x + threadIdx.x == 0) {
     int changes = 0;
     for (int i = 0; i < 1000; i++) changes += cache[i] != cache[i + 1];
