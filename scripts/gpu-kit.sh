@@ -25,7 +25,7 @@ strip -o "$kit/bin/inferrum" "$binary"
 cp "$emulator"/lib*.so.* "$kit/emulator"
 cp -r gpu-kit/run gpu-kit/kit runtime/cuda/kernels LICENSE "$kit"
 cp --parents testdata/family_{checkpoints,configs}.py \
-  testdata/families/*/{config.json,model*.safetensors*,reference.json} "$kit"
+  testdata/{families,quantized}/*/{config.json,model*.safetensors*,reference.json} "$kit"
 cp docs/gpu-kit.md "$kit/README.md"
 git describe --always --dirty >"$kit/COMMIT" 2>/dev/null || echo unknown >"$kit/COMMIT"
 

@@ -46,12 +46,13 @@ class Libraries:
             "libcuda.so": self.driver,
             "libnvrtc.so": self.nvrtc,
             "libcublas.so": self.cublas,
+            "libcublasLt.so": self.cublas.with_name(self.cublas.name.replace("blas", "blasLt")),
             "libnccl.so": self.nccl,
             **{file.name: file for file in self.cublas.parent.glob("libcublasLt.so.*")},
         }
         folder.mkdir()
         for name, target in links.items():
-            if target:
+            if target and target.exists():
                 (folder / name).symlink_to(target)
         return without_stubs([folder, self.nvrtc.parent, self.driver.parent])
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from kit import gpu_check
+from kit import gpu_check, paths
 from kit.host import Host
 from kit.runner import Phase, Task
-from kit.tables import CHECK_GROUPS, MODELS, SANITIZERS, SHARED_FAMILY
+from kit.tables import CHECK_GROUPS, MODELS, QUANTIZED_MODELS, SANITIZERS, SHARED_FAMILY
 from kit.tasks import profile, sanitizers, serving, steps, tiny, variants, widths
 
 # What a task at real widths may take of a GPU's memory. `gpu-check` takes about half as much.
@@ -22,8 +22,12 @@ def check(host: Host, variant_folders: list[Path]) -> list[Phase]:
         for group in CHECK_GROUPS
     ]
     for family in tiny.families():
-        small.append(Task(f"tiny {family}", partial(tiny.check, host, family, 1), 90))
-    shared = partial(tiny.check, host, SHARED_FAMILY, 2)
+        small.append(
+            Task(f"tiny {family}", partial(tiny.check, host, paths.FAMILIES / family, 1), 90)
+        )
+    for folder in sorted(paths.QUANTIZED.iterdir()):
+        small.append(Task(f"tiny {folder.name}", partial(tiny.check, host, folder, 1), 90))
+    shared = partial(tiny.check, host, paths.FAMILIES / SHARED_FAMILY, 2)
     small.append(Task(f"tiny {SHARED_FAMILY} on two GPUs", shared, 90))
 
     large = [Task(f"widths {one.name}", partial(widths.check, host, one), 180) for one in MODELS]
@@ -54,7 +58,7 @@ def time(host: Host, variant_folders: list[Path]) -> list[Phase]:
         for folder in variant_folders:
             name = f"variant {folder.name} {model.name}"
             tasks.append(Task(name, partial(comparison.measure, folder), 60))
-    for model in MODELS:
+    for model in MODELS + QUANTIZED_MODELS:
         if model.is_timed:
             own = steps.Steps(host, model)
             tasks.append(Task(f"steps {model.name}", own.measure, 150))
@@ -65,14 +69,15 @@ def time(host: Host, variant_folders: list[Path]) -> list[Phase]:
 
 
 def profile_kernels(host: Host, _variant_folders: list[Path]) -> list[Phase]:
+    models = [model for model in MODELS + QUANTIZED_MODELS if model.is_studied]
     plain = [
         Task(f"steps {model.name}", partial(profile.run_plainly, host, model), 60)
-        for model in STUDIED_MODELS
+        for model in models
     ]
     profiled = [
         Task(f"ncu {model.name} {workload}", partial(profile.profile, host, model, workload), 120)
         for workload in host.scale.studied_workloads
-        for model in STUDIED_MODELS
+        for model in models
     ]
     return [Phase([*plain, *profiled])]
 

@@ -20,6 +20,8 @@ class Model:
     is_served: bool = False
     # Whether `profile`, the sanitizers and the timing of variants use its widths.
     is_studied: bool = False
+    # For `inferrum gpu-check`.
+    flags: tuple[str, ...] = ()
 
 
 # Both Phi models turn 48 pairs. These factors are made up.
@@ -196,6 +198,25 @@ MODELS = [
     ),
 ]
 
+LLAMA, QWEN3_MOE, GPT_OSS = MODELS[:3]
+FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],
+}
+
+# `time` has their steps, after all of the above. Their tiny checkpoints stand in for `widths`.
+QUANTIZED_MODELS = [
+    Model("llama-3.1-8b-fp8", LLAMA.config, flags=("--quantization=fp8", "--kv-cache-dtype=fp8")),
+    Model("llama-3.1-8b-int4", LLAMA.config, flags=("--quantization=int4",), is_studied=True),
+    Model("qwen3-30b-a3b-fp8", {**QWEN3_MOE.config, "quantization_config": FP8_BLOCKS}),
+    Model("gpt-oss-20b-mxfp4", {**GPT_OSS.config, "quantization_config": MXFP4}),
+]
+
 # Those of `inferrum gpu-check --checks`. Each runs in a process of its own, since a hang or an
 # illegal address takes all later checks of a process with it.
 CHECK_GROUPS = [
@@ -203,6 +224,9 @@ CHECK_GROUPS = [
     "experts",
     "sample",
     "matmul",
+    "packed_gemm",
+    "embed_packed",
+    "fp8_gemm",
     "rope_and_store",
     "rotations",
     "add_rms_norm",
@@ -245,6 +269,9 @@ HOT_KERNELS = [
     "gate_up_many",
     "down_few",
     "down_many",
+    "packed_gemm_16",
+    "packed_gemm_32",
+    "packed_gemm_128",
     "route",
     "group_by_expert",
     "combine_experts",
@@ -285,9 +312,13 @@ class Scale:
     # In the form of `inferrum gpu-check --workloads`.
     timed_workloads: list[str]
     studied_workloads: list[str]
+    quantized_workloads: list[str]
     measure_seconds: float
     load: Load
     server_flags: list[str]
+
+    def workloads(self, model: Model) -> list[str]:
+        return self.quantized_workloads if model in QUANTIZED_MODELS else self.timed_workloads
 
     def config(self, model: Model, layers: int | None = None) -> Config:
         config = {
@@ -315,6 +346,7 @@ FULL = Scale(
         "prefill:32768",
     ],
     studied_workloads=["prefill:8192", "decode:32x1024", "decode:1x32768"],
+    quantized_workloads=["decode:1x1024", "decode:32x1024", "decode:256x512", "prefill:8192"],
     measure_seconds=1.0,
     load=Load(clients=256, requests_each=2, prompt_tokens=1000, reply_tokens=1000),
     server_flags=[],
@@ -337,6 +369,7 @@ REHEARSAL = Scale(
     checked_reply_tokens=16,
     timed_workloads=["decode:1x64", "decode:4x64", "prefill:96"],
     studied_workloads=["prefill:96", "decode:4x64"],
+    quantized_workloads=["decode:4x64", "prefill:96"],
     measure_seconds=0.02,
     load=Load(clients=8, requests_each=2, prompt_tokens=40, reply_tokens=10),
     server_flags=["--max-num-batched-tokens=128", "--max-num-seqs=16"],

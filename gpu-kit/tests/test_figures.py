@@ -44,8 +44,9 @@ class Accuracy(unittest.TestCase):
 
 class Timings(unittest.TestCase):
     def test_pytorch_gets_one_gemm_and_one_layer_of_a_whole_prompt(self) -> None:
+        operation = {"m": 8192, "n": 6144, "k": 4096, "operands": "fp8_by_row"}
         kernels = [
-            {"name": "gemm_qkv", "launches": 32, "seconds": 64, "m": 8192, "n": 6144, "k": 4096},
+            {"name": "gemm_qkv", "launches": 32, "seconds": 64, **operation},
             {"name": "attention", "launches": 32, "seconds": 30},
             {"name": "merge_attention", "launches": 32, "seconds": 2},
             {"name": "swiglu", "launches": 32, "seconds": 5},
@@ -53,9 +54,7 @@ class Timings(unittest.TestCase):
         config = FULL.config(MODELS[0])
         timing = {"spec": "prefill:32768", "steps": 4, "kernels": kernels}
         gemm, attention = steps.comparable_work(config, timing)
-        self.assertEqual(
-            (gemm["seconds"], gemm["operation"]), (2, {"m": 8192, "n": 6144, "k": 4096})
-        )
+        self.assertEqual((gemm["seconds"], gemm["operation"]), (2, operation))
         sizes = ("batch", "queries", "keys")
         self.assertEqual([attention["operation"][size] for size in sizes], [1, 32768, 32768])
         self.assertEqual(attention["seconds"], 4)

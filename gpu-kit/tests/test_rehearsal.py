@@ -14,7 +14,7 @@ from kit.job import Job
 from kit.reaper import Reaper
 from kit.report import Report
 from kit.server import serve
-from kit.tables import CHECK_GROUPS, MODELS, REHEARSAL
+from kit.tables import CHECK_GROUPS, MODELS, QUANTIZED_MODELS, REHEARSAL
 from kit.tasks import tiny, widths
 
 RIGHT_NORM, WRONG_NORM = "/ HIDDEN + NORM_EPSILON", "/ (2 * HIDDEN) + NORM_EPSILON"
@@ -38,7 +38,7 @@ class Stages(KitCase):
         reports = [results[f"gpu-check {group}"]["gpu_check"] for group in CHECK_GROUPS]
         checks = {check["name"] for report in reports for check in report["checks"]}
         self.assertLessEqual({"attention", "experts", "experts over NCCL"}, checks)
-        for family in ("llama3", "gpt-oss-mxfp4", "qwen3-moe on two GPUs"):
+        for family in ("llama3", "gpt-oss-mxfp4", "awq", "fp8-block", "qwen3-moe on two GPUs"):
             self.assertGreater(results[f"tiny {family}"]["mean_error"], 0)
 
     def test_every_kernel_that_gpu_check_knows_has_its_task(self) -> None:
@@ -51,9 +51,9 @@ class Stages(KitCase):
         self.run_kit("--rehearse", "time")
         self.assert_skips(*([] if HAS_TORCH else ["pytorch"]))
         results = self.results()
-        for model in filter(lambda model: model.is_timed, MODELS):
+        for model in filter(lambda model: model.is_timed, MODELS + QUANTIZED_MODELS):
             timings = results[f"steps {model.name}"]["gpu_check"]["timings"]
-            self.assertEqual([timing["spec"] for timing in timings], REHEARSAL.timed_workloads)
+            self.assertEqual([timing["spec"] for timing in timings], REHEARSAL.workloads(model))
             kernels = {kernel["name"]: kernel for kernel in timings[0]["kernels"]}
             self.assertGreater(kernels["attention"]["share_of_bandwidth"], 0)
             self.assertGreater(kernels["gemm_qkv"]["share_of_matrix_rate"], 0)
@@ -126,7 +126,9 @@ class WaysOfAsking(KitCase):
         job = Job("test", time.monotonic() + 600, self.folder, report, reaper)
         host = Host(True, self.scratch)
         host.inspect(job)
-        start = partial(serve, job, host, tiny.link_checkpoint("llama3", self.folder))
+        start = partial(
+            serve, job, host, tiny.link_checkpoint(paths.FAMILIES / "llama3", self.folder)
+        )
         with start(tiny.FLAGS) as server:
             answers, problems = widths.ask_in_every_way(server, REHEARSAL, 256)
         self.assertEqual((len(answers), problems), (9, []))

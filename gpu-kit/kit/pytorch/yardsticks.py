@@ -1,4 +1,4 @@
-"""Times PyTorch's matmul and SDPA in bf16, and prints a line of JSON as soon as each is timed.
+"""Times PyTorch's matmul, _scaled_mm and SDPA, and prints a line of JSON as soon as each is timed.
 
 python -m kit.pytorch.yardsticks DEVICE OPERATIONS_FILE SECONDS_EACH
 """
@@ -24,24 +24,41 @@ MAX_COPIES = 1024
 MIN_CALLS = 8
 
 Call = Callable[[], Any]
-Operation = dict[str, int]
+Operation = dict[str, Any]
 
 
 def noise(device: str, *shape: int) -> Any:
     return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
 
-def cold_copies(device: str, *shape: int) -> list[Any]:
+def cold_copies(device: str, *shape: int, dtype: Any = torch.bfloat16) -> list[Any]:
     count = 1
     if device == "cuda":
         cache_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-        count = min(MAX_COPIES, math.ceil(L2_SIZES * cache_bytes / (2 * math.prod(shape))))
-    return [noise(device, *shape) for _ in range(count)]
+        count = min(
+            MAX_COPIES, math.ceil(L2_SIZES * cache_bytes / (dtype.itemsize * math.prod(shape)))
+        )
+    return [noise(device, *shape).to(dtype) for _ in range(count)]
 
 
-def matmul_calls(device: str, m: int, n: int, k: int) -> list[Call]:
+def matmul_calls(device: str, m: int, n: int, k: int, operands: str) -> list[Call]:
+    """In bf16 whatever our operands are, which shows what narrow weights gain."""
     inputs = noise(device, m, k)
     return [functools.partial(linear, inputs, weights) for weights in cold_copies(device, n, k)]
+
+
+def scaled_mm_calls(device: str, m: int, n: int, k: int, operands: str) -> list[Call]:
+    """In FP8 with a scale for each token and each row of the weights, and no fast accumulation."""
+    fp8 = torch.float8_e4m3fn
+    multiply = functools.partial(
+        torch._scaled_mm,
+        noise(device, m, k).to(fp8),
+        scale_a=torch.ones((m, 1), device=device),
+        scale_b=torch.ones((1, n), device=device),
+        out_dtype=torch.bfloat16,
+    )
+    copies = cold_copies(device, n, k, dtype=fp8)
+    return [functools.partial(multiply, weights.t()) for weights in copies]
 
 
 def attention_calls(
@@ -99,9 +116,11 @@ def median_seconds(device: str, calls: list[Call], measure_seconds: float) -> fl
 def main(device: str, operations: list[Operation], measure_seconds: float) -> None:
     torch.set_grad_enabled(False)
 
-    def time_each(kernel: str, make_calls: Callable[..., list[Call]], marker: str) -> None:
+    def time_each(
+        kernel: str, make_calls: Callable[..., list[Call]], suits: Callable[[Operation], bool]
+    ) -> None:
         for index, operation in enumerate(operations):
-            if marker not in operation:
+            if not suits(operation):
                 continue
             try:
                 seconds = median_seconds(device, make_calls(device, **operation), measure_seconds)
@@ -111,12 +130,16 @@ def main(device: str, operations: list[Operation], measure_seconds: float) -> No
                 result = {"index": index, "kernel": kernel, "seconds": seconds}
                 print(json.dumps(result), flush=True)
 
-    time_each("matmul", matmul_calls, "m")
+    def is_attention(operation: Operation) -> bool:
+        return "heads" in operation
+
+    time_each("matmul", matmul_calls, lambda operation: "m" in operation)
+    time_each("_scaled_mm", scaled_mm_calls, lambda one: one.get("operands", "bf16") != "bf16")
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        time_each("SDPA flash", attention_calls, "heads")
+        time_each("SDPA flash", attention_calls, is_attention)
     if device == "cuda":
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            time_each("SDPA cuDNN", attention_calls, "heads")
+            time_each("SDPA cuDNN", attention_calls, is_attention)
 
 
 if __name__ == "__main__":

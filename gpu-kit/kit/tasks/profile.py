@@ -28,6 +28,7 @@ def step_flags(host: Host, model: Model, workloads: list[str], job: Job) -> list
         "--no-ceilings",
         "--measure-seconds=0",
         "--enforce-eager",
+        *model.flags,
     ]
 
 

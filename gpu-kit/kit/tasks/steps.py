@@ -54,8 +54,12 @@ class Steps:
     timings: list[Timing] = field(default_factory=list)
 
     def measure(self, job: Job) -> str:
-        config, workloads = self.host.scale.config(self.model), self.host.scale.timed_workloads
-        report, self.timings = time_workloads(job, self.host, config, workloads, ["--checks=none"])
+        config, workloads = (
+            self.host.scale.config(self.model),
+            self.host.scale.workloads(self.model),
+        )
+        flags = ["--checks=none", *self.model.flags]
+        report, self.timings = time_workloads(job, self.host, config, workloads, flags)
         job.say(tabulate_steps(config, self.timings))
         job.log(tabulate_kernels(self.timings))
         gpu_check.require_success(report)
@@ -97,7 +101,7 @@ class Steps:
         if not has_plain_attention(config):
             summary += "; SDPA has no sliding window to compare"
         if refusals := sum(" cannot run " in line for line in finished.last_lines):
-            summary += f"; a back end of SDPA refused {refusals}, so PyTorch's best may be better"
+            summary += f"; a kernel of PyTorch refused {refusals}, so PyTorch's best may be better"
         return summary
 
 
@@ -128,8 +132,9 @@ def comparable_work(config: Config, timing: Timing) -> list[dict[str, Any]]:
         return {**names, "operation": operation, "seconds": seconds, "pytorch_seconds": {}}
 
     kernels = timing["kernels"]
+    fields = ("m", "n", "k", "operands")
     rows = [
-        row(one["name"], one["seconds"] / one["launches"], **{size: one[size] for size in "mnk"})
+        row(one["name"], one["seconds"] / one["launches"], **{name: one[name] for name in fields})
         for one in kernels
         if "m" in one
     ]

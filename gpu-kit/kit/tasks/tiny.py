@@ -1,4 +1,4 @@
-"""Each family's tiny checkpoint, against the answers that float32 `transformers` gave for it."""
+"""Each family's and format's tiny checkpoint, against the answers of float32 `transformers`."""
 
 import json
 import statistics
@@ -12,6 +12,8 @@ from kit.server import Server, serve, write_tokenizer
 # The bound of the server's own tests. The checkpoints were chosen so that bf16 stays within half of
 # it, and that leaving out any feature of a family exceeds it.
 MAX_MEAN_ERROR_NATS = 0.06
+# Theirs too, for projections in FP8, whose inputs most GPUs round to FP8.
+MAX_MEAN_FP8_ERROR_NATS = 0.15
 # Small, so that many servers fit one GPU, and the longest prompt takes two steps.
 FLAGS = ["--max-num-batched-tokens=208", "--max-num-seqs=8", "--kv-cache-memory-bytes=64MiB"]
 
@@ -20,30 +22,41 @@ def families() -> list[str]:
     return sorted(folder.name for folder in paths.FAMILIES.iterdir())
 
 
-def check(host: Host, family: str, gpus: int, job: Job) -> str:
+def check(host: Host, checkpoint: Path, gpus: int, job: Job) -> str:
     if host.gpu["visible_gpus"] < gpus:
         raise Skipped(f"it needs {gpus} GPUs")
     if gpus > 1 and not host.has_nccl:
         raise Skipped("there is no NCCL for this version of CUDA")
-    cases = json.loads((paths.FAMILIES / family / "reference.json").read_bytes())["cases"]
+    cases = json.loads((checkpoint / "reference.json").read_bytes())["cases"]
     errors = []
-    model = link_checkpoint(family, job.folder)
+    model = link_checkpoint(checkpoint, job.folder)
     with serve(job, host, model, [*FLAGS, f"--attention-dp={gpus}"]) as server:
         for case in cases:
             logprobs = logprobs_along(server, case["prompt_ids"], case["tokens"])
             errors += [abs(a - b) for a, b in zip(logprobs, case["logprobs"], strict=True)]
     mean = statistics.fmean(errors)
-    job.record(mean_error=mean, largest_error=max(errors), bound=MAX_MEAN_ERROR_NATS)
+    bound = MAX_MEAN_FP8_ERROR_NATS if has_fp8_weights(checkpoint) else MAX_MEAN_ERROR_NATS
+    job.record(mean_error=mean, largest_error=max(errors), bound=bound)
     summary = f"a mean error of {mean:.4f} nats over {len(errors)} tokens"
-    if not mean <= MAX_MEAN_ERROR_NATS:
-        raise Failed(f"{summary}, and {MAX_MEAN_ERROR_NATS} is allowed")
+    if not mean <= bound:
+        raise Failed(f"{summary}, and {bound} is allowed")
     return summary
 
 
-def link_checkpoint(family: str, parent: Path) -> Path:
-    folder = parent / family
+def has_fp8_weights(checkpoint: Path) -> bool:
+    for file in checkpoint.glob("*.safetensors"):
+        contents = file.read_bytes()
+        header = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])
+        weights = (tensor for name, tensor in header.items() if name.endswith(".weight"))
+        if any(tensor["dtype"] == "F8_E4M3" for tensor in weights):
+            return True
+    return False
+
+
+def link_checkpoint(checkpoint: Path, parent: Path) -> Path:
+    folder = parent / checkpoint.name
     folder.mkdir()
-    for file in (paths.FAMILIES / family).iterdir():
+    for file in checkpoint.iterdir():
         (folder / file.name).symlink_to(file)
     write_tokenizer(folder)
     return folder
