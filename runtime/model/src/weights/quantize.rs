@@ -77,16 +77,19 @@ fn int8(group: &[f32; GROUP]) -> (f16, [u8; GROUP]) {
 }
 
 /// The codes run from -8 to 7, so the scale takes the sign that gives the largest weight the longer
-/// side. Of several such scales, it is the one with the least squared error.
+/// side. Of several such scales, it is the one with the least squared error, in which large weights
+/// count for more. That keeps a model closer to its 16-bit self than the plain error does.
 fn int4(group: &[f32; GROUP]) -> (f16, [u8; GROUP]) {
     let largest = largest_magnitude(group);
     let extreme = if group.contains(&largest) { largest } else { -largest };
+    let importance = product(group, group);
     let mut best = (0.0, 0.0);
     for reach in INT4_REACHES {
         let steps = steps(group, -reach * reciprocal(extreme), -8.0, 7.0);
-        let correlation = dot(group, &steps);
+        let weighted = product(&steps, &importance);
+        let correlation = dot(group, &weighted);
         // By least squares, the error falls by `scale * correlation`.
-        let scale = correlation * reciprocal(dot(&steps, &steps));
+        let scale = correlation * reciprocal(dot(&steps, &weighted));
         if scale * correlation > best.1 {
             best = (scale, scale * correlation);
         }
@@ -113,6 +116,15 @@ fn codes(steps: &[f32; GROUP], zero_point: u8) -> [u8; GROUP] {
         *code = ((step + ROUNDER).to_bits() as u8).wrapping_add(zero_point);
     }
     codes
+}
+
+#[inline]
+fn product(left: &[f32; GROUP], right: &[f32; GROUP]) -> [f32; GROUP] {
+    let mut product = *left;
+    for (value, factor) in product.iter_mut().zip(right) {
+        *value *= factor;
+    }
+    product
 }
 
 #[inline]
