@@ -136,7 +136,9 @@ impl Monitoring {
             let message =
                 format!("something that the operator cannot see scrapes the pods, although {why}");
             finding(Truth::Unknown, Reason::OtherScraper, message)
-        } else if !self.pods.is_empty() && self.all(is_unreadable) {
+        } else if self.any(is_unreadable)
+            && self.all(|it| is_unreadable(it) || it.endpoint == Endpoint::Pending)
+        {
             unverified(format!(
                 "the operator cannot read the pods to see who scrapes them, and {why}"
             ))

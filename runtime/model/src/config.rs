@@ -160,7 +160,9 @@ impl Config {
                 codes if codes.is_empty() => plan.quantize(quantization),
                 codes => ensure!(
                     codes.contains(&quantization.packing().code),
-                    LoadError::Flag("the checkpoint is quantized already, in another format; leave --quantization out".to_owned())
+                    LoadError::Flag(format!(
+                        "the checkpoint is quantized already, in another format: {codes:?}; leave --quantization out"
+                    ))
                 ),
             }
         }

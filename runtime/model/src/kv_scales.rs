@@ -34,10 +34,12 @@ pub(crate) fn read(
         layer.attention.kv_scales =
             KvScales { key: scale(KEY_SCALES)?, value: scale(VALUE_SCALES)? };
     }
-    if used.len() == before {
-        let note =
-            "the checkpoint has no scales for an FP8 cache, so keys and values saturate at 448";
-        plan.notes.push(note.to_owned());
+    let (found, wanted) = (used.len() - before, 2 * plan.layers.len());
+    if found < wanted {
+        plan.notes.push(format!(
+            "the checkpoint has {found} of the {wanted} scales for an FP8 cache; without one, keys or \
+             values saturate at 448"
+        ));
     }
     Ok(())
 }

@@ -177,9 +177,11 @@ fn pods_that_something_scrapes_are_not_said_to_be_unscraped() {
 #[test]
 fn pods_that_cannot_be_read_may_have_a_scraper_that_cannot_be_seen() {
     let unreadable = (Endpoint::Unreachable("timed out".to_owned()), None);
-    let found = metrics(&monitoring(missed(), &[unreadable]), None);
-    assert_eq!((found.state, found.reason), (Truth::Unknown, Reason::Unverified));
-    assert!(found.message.contains("no Prometheus selects"), "{}", found.message);
+    for pods in [vec![unreadable.clone()], vec![unreadable, (Endpoint::Pending, None)]] {
+        let found = metrics(&monitoring(missed(), &pods), None);
+        assert_eq!((found.state, found.reason), (Truth::Unknown, Reason::Unverified));
+        assert!(found.message.contains("no Prometheus selects"), "{}", found.message);
+    }
 }
 
 #[test]

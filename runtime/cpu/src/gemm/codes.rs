@@ -13,7 +13,7 @@ pub(super) trait Codes {
     const INPUTS_IN_A_LINE: usize;
     /// Of one row's activations, for those inputs.
     const WORDS_FOR_A_LINE: usize;
-    /// Where a vector takes several registers.
+    /// 4 or 6, where a vector takes several registers.
     const TILE_ROWS: usize = 4;
     const HAS_ZERO_POINT: bool = false;
     const UNIT: f32 = 1.0;

@@ -91,9 +91,10 @@ impl Panels {
     pub fn copy_row(&self, row: usize, out: &mut [f32]) {
         let Shape { packing, inputs, .. } = self.shape;
         let (panel, lane) = (self.panel(row / LANES), row % LANES);
+        let mask = if packing.code.bits() == 4 { 0x0f } else { 0xff };
         let code = |input| {
             let (byte, shift) = place(packing.code, lane, input);
-            panel.lines.as_flattened()[byte] >> shift & u8::MAX >> (8 - packing.code.bits())
+            (panel.lines.as_flattened()[byte] >> shift) & mask
         };
         let scales = panel.group_scales.chunks(self.shape.scale_bytes().max(1));
         let packed = PackedRows {
@@ -178,7 +179,9 @@ fn write_codes(code: Code, lane: usize, codes: &[u8], lines: &mut [u8]) {
     let (runs, rest) = codes.as_chunks::<RUN>();
     let mut lines = lines.chunks_exact_mut(RUN * LANES * code.bits() / 8);
     runs.iter().zip(&mut lines).for_each(|(codes, lines)| write(codes, lines));
-    lines.for_each(|lines| write(rest, lines));
+    if let Some(lines) = lines.next() {
+        write(rest, lines);
+    }
 }
 
 /// The byte of a panel's lines, and the bit in it, where the code of a lane and an input starts.

@@ -89,6 +89,8 @@ impl Checkpoint {
         let unused: Vec<_> = unused.map(String::as_str).collect();
         for name in &unused {
             match names::role(name) {
+                // AutoGPTQ writes a bias of zeros for every layer that has none.
+                Role::Decoder if name.ends_with(".bias") && self.is_all_zeros(name)? => {}
                 Role::Decoder => {
                     bail!(
                         "the checkpoint has the tensor {name}, for which config.json has no place"
@@ -102,6 +104,10 @@ impl Checkpoint {
             }
         }
         Ok(unused)
+    }
+
+    fn is_all_zeros(&self, name: &str) -> Result<bool> {
+        Ok(self.array(name)?.read_all()?.iter().all(|&byte| byte == 0))
     }
 
     /// The plain tensor of that name, if it has that shape.

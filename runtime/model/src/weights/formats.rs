@@ -94,7 +94,9 @@ impl Module<'_> {
         let codes = codes.with_type(U8)?.with_shape(&self.shape(&[self.rows, self.columns / 2]))?;
         let row_scales = match self.optional("weight_global_scale") {
             Some(divisor) => Some(RowScales { is_divisor: true, ..self.row_scales(divisor)? }),
-            None if is_nvfp4 => Some(self.row_scales(self.required("weight_scale_2")?)?),
+            None if is_nvfp4 => {
+                Some(self.row_scales(self.either("weight_scale_2", "weight_global_scale")?)?)
+            }
             None => None,
         };
         Ok(Stored { row_scales, group_scales: Some(scales), ..self.stored(codes, packing) })
@@ -111,6 +113,12 @@ impl Module<'_> {
             Some(&lines) if lines * 4 == columns => (gptq, Code::Int8, [lines, rows]),
             _ => (gptq, Code::Int4, [self.whole_groups(8)?, rows]),
         };
+        ensure!(
+            order == Order::Awq || self.scheme.method == "gptq",
+            "{} is in GPTQ's layout, whose zero points depend on its version; config.json needs its \
+             quantization_config",
+            codes.name
+        );
         let codes = codes.with_type(I32)?.with_shape(&shape)?;
         let scales = self.required("scales")?;
         let num_groups = scales.shape.first().copied().unwrap_or(0);
@@ -137,9 +145,8 @@ impl Module<'_> {
 
     /// For codes that are stored row by row, with one tensor of scales.
     fn with_scales(&self, codes: Array, code: Code) -> Result<Stored> {
-        // Despite its name, the second is a factor too.
-        let scales =
-            self.optional("weight_scale_inv").map_or_else(|| self.required("weight_scale"), Ok)?;
+        // Despite its name, the first is a factor too.
+        let scales = self.either("weight_scale_inv", "weight_scale")?;
         let matrices: usize = self.stack.iter().product();
         let is_by_row =
             [self.shape(&[self.rows]), self.shape(&[self.rows, 1])].contains(&scales.shape);
@@ -270,6 +277,11 @@ impl Module<'_> {
 
     fn optional(&self, suffix: &str) -> Option<Array> {
         self.checkpoint.optional_array(&format!("{}.{suffix}", self.name))
+    }
+
+    fn either(&self, first: &str, second: &str) -> Result<Array> {
+        let found = self.optional(first).or_else(|| self.optional(second));
+        found.with_context(|| format!("{} has neither a {first} nor a {second}", self.name))
     }
 
     fn required(&self, suffix: &str) -> Result<Array> {

@@ -33,7 +33,8 @@ impl Scheme {
             packings: Vec::new(),
         };
         let Some(config) = config else { return Ok(scheme) };
-        let method = config["quant_method"].as_str().unwrap_or("unnamed").to_lowercase();
+        let implied = if config["quant_algo"].is_string() { "modelopt" } else { "unnamed" };
+        let method = config["quant_method"].as_str().unwrap_or(implied).to_lowercase();
         scheme
             .read(&method, config)
             .with_context(|| format!("quantization ({method}) is not supported"))?;

@@ -70,10 +70,18 @@ impl Stored {
             "the tensor {} holds NaN",
             self.codes.name
         );
+        let row_scales = self.read_row_scales(&rows)?;
+        if let Some(stored) = &self.row_scales {
+            check_are_finite(&row_scales, &stored.values)?;
+        }
+        let group_scales = self.read_group_scales(&rows)?;
+        if let (Some(stored), Some(groups)) = (&self.group_scales, self.packing.groups) {
+            check_are_finite(&groups.scale_type.widen(&group_scales), stored)?;
+        }
         Ok(PackedRows {
             codes,
-            row_scales: self.read_row_scales(&rows)?,
-            group_scales: self.read_group_scales(&rows)?,
+            row_scales,
+            group_scales,
             zero_points: self.read_zero_points(&rows)?,
         })
     }
@@ -186,6 +194,12 @@ impl Stored {
         }
         Ok(())
     }
+}
+
+fn check_are_finite(scales: &[f32], stored: &Array) -> Result<()> {
+    let are_finite = scales.iter().fold(true, |all, scale| all & scale.is_finite());
+    ensure!(are_finite, "the tensor {} gives a scale that is not finite", stored.name);
+    Ok(())
 }
 
 pub(super) fn read_words(array: &Array, first: usize, count: usize) -> Result<Vec<u32>> {

@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use inferrum_model::{Checkpoint, Config, Linear, ModelPlan, Tensor, WEIGHTS_FILE};
+use inferrum_model::{Checkpoint, Config, KvDtype, Linear, ModelPlan, Tensor, WEIGHTS_FILE};
 use inferrum_testing::{QUANTIZED, copy_of, edit_json, read_json, testdata};
-use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 fn plan(folder: &Path) -> anyhow::Result<ModelPlan> {
     Config::load(folder)?.plan(&Checkpoint::open(folder)?)
@@ -92,10 +93,62 @@ fn the_tensors_tell_their_format_where_the_config_has_lost_it() {
         let plan = plan(folder).unwrap();
         Vec::from_iter(plan.tensors().map(|it| it.read_f32(0, it.rows).unwrap()))
     };
-    for name in ["awq", "gptq-int4", "ct-mixed", "ct-nvfp4", "fp8-block"] {
+    for name in ["awq", "ct-mixed", "ct-nvfp4", "fp8-block"] {
         let model = copy_of(&format!("quantized/{name}"));
         let wanted = weights(model.path());
         edit_json(&model.path().join("config.json"), json!({"quantization_config": null}));
         assert!(weights(model.path()) == wanted, "{name}");
     }
+}
+
+#[test]
+fn gptq_without_its_config_is_refused_since_its_versions_look_alike() {
+    let model = copy_of("quantized/gptq-int4");
+    edit_json(&model.path().join("config.json"), json!({"quantization_config": null}));
+    let error = format!("{:#}", plan(model.path()).err().unwrap());
+    assert!(error.contains("needs its quantization_config"), "{error}");
+}
+
+/// A copy in which `tensor` is left out, or is a vector of f32.
+fn with_tensor(name: &str, tensor: &str, values: Option<&[f32]>) -> TempDir {
+    let model = copy_of(&format!("quantized/{name}"));
+    let file = model.path().join(WEIGHTS_FILE);
+    let stored = fs::read(&file).unwrap();
+    let mut tensors = SafeTensors::deserialize(&stored).unwrap().tensors();
+    tensors.retain(|(other, _)| other != tensor);
+    let bytes = Vec::from_iter(values.unwrap_or_default().iter().flat_map(|it| it.to_le_bytes()));
+    let view = TensorView::new(Dtype::F32, vec![bytes.len() / 4], &bytes).unwrap();
+    tensors.extend(values.map(|_| (tensor.to_owned(), view)));
+    safetensors::serialize_to_file(tensors, None, &file).unwrap();
+    model
+}
+
+#[test]
+fn a_bias_that_the_model_lacks_is_skipped_only_if_it_is_all_zeros() {
+    for (value, is_accepted) in [(0.0, true), (0.5, false)] {
+        let model =
+            with_tensor("gptq-int4", "model.layers.0.mlp.down_proj.bias", Some(&[value; 128]));
+        assert_eq!(plan(model.path()).is_ok(), is_accepted);
+    }
+}
+
+#[test]
+fn a_scale_that_is_not_finite_is_named() {
+    for (name, tensor, value) in [
+        ("fp8-tensor", "model.layers.0.mlp.down_proj.weight_scale", f32::NAN),
+        ("ct-nvfp4", "model.layers.0.mlp.down_proj.weight_global_scale", 0.0),
+    ] {
+        let model = with_tensor(name, tensor, Some(&[value]));
+        let plan = plan(model.path()).unwrap();
+        let error = plan.tensors().find_map(|it| it.read_f32(0, it.rows).err()).unwrap();
+        assert!(error.to_string().contains(tensor), "{error}");
+    }
+}
+
+#[test]
+fn one_missing_scale_of_the_cache_is_noted() {
+    let model = with_tensor("modelopt-fp8-kv", "model.layers.1.self_attn.v_proj.v_scale", None);
+    let config = Config::load(model.path()).unwrap().with_kv_dtype(KvDtype::Fp8);
+    let notes = config.plan(&Checkpoint::open(model.path()).unwrap()).unwrap().notes;
+    assert!(notes.iter().any(|note| note.contains("3 of the 4 scales")), "{notes:?}");
 }

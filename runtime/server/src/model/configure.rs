@@ -34,7 +34,7 @@ fn check_names_own_format(value: &str, quant_method: Option<&str>) -> Result<()>
     ensure!(
         quant_method.is_some_and(|own| formats.contains(&own)),
         LoadError::Flag(format!(
-            "--quantization is {value}, but the checkpoint's format is {}; only fp8, int8 and int4 \
+            "--quantization is {value}, but the format in config.json is {}; only fp8, int8 and int4 \
              quantize a checkpoint, and one that is quantized needs no flag",
             quant_method.unwrap_or("plain")
         ))

@@ -73,9 +73,9 @@ fn the_flag_may_name_the_format_of_a_checkpoint_and_no_other() {
         assert_eq!(error_of(&model, &["--quantization", value]), error_of(&model, &[]));
     }
     for (model, value, cause) in [
-        ("quantized/awq", "gptq", "the checkpoint's format is awq"),
+        ("quantized/awq", "gptq", "the format in config.json is awq"),
         ("quantized/awq", "fp8", "quantized already, in another format"),
-        ("tiny-llama", "awq", "the checkpoint's format is plain"),
+        ("tiny-llama", "awq", "the format in config.json is plain"),
     ] {
         let error =
             failure(inferrum().args(["serve", "--port=0", "-q", value]).arg(testdata(model)));
