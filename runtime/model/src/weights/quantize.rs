@@ -11,8 +11,9 @@ const LANES: usize = 8;
 /// Adding it rounds to an integer, which lands in the low bits of the mantissa.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 const INT8_MAX: f32 = 127.0;
-/// Where the largest weight of a group may land, in steps of an int4. From 8 on it is clipped.
-const INT4_REACHES: [f32; 7] = [7.1, 7.4, 7.7, 8.0, 8.3, 8.6, 8.9];
+const INT4_MAX: f32 = 15.0;
+/// The steps of an int4 that a group's range may span. Beyond 15, its ends are clipped.
+const INT4_SPANS: [f32; 6] = [14.4, 14.8, 15.2, 15.6, 16.0, 16.4];
 
 /// `--quantization`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,7 +34,8 @@ impl Quantization {
     }
 
     pub fn packing(self) -> Packing {
-        let groups = Some(Groups::of(GROUP, ScaleType::Float(Dtype::F16)));
+        let groups = Groups::of(GROUP, ScaleType::Float(Dtype::F16));
+        let groups = Some(Groups { has_zero_points: self == Self::Int4, ..groups });
         match self {
             Self::Fp8 => Packing::FP8_BY_ROW,
             Self::Int8 => Packing { code: Code::Int8, groups },
@@ -64,7 +66,13 @@ impl Quantization {
             for weight in &mut group {
                 *weight /= largest;
             }
-            let (scale, codes) = if self == Self::Int8 { int8(&group) } else { int4(&group) };
+            let (scale, codes) = if self == Self::Int8 {
+                int8(&group)
+            } else {
+                let (scale, zero_point, codes) = int4(&group);
+                out.zero_points.push(zero_point);
+                (scale, codes)
+            };
             out.group_scales.extend(scale.to_le_bytes());
             out.codes.extend_from_slice(&codes[..weights.len()]);
         }
@@ -76,27 +84,28 @@ fn int8(group: &[f32; GROUP]) -> (f16, [u8; GROUP]) {
     (scale, codes(&steps(group, reciprocal(scale.to_f32()), -INT8_MAX, INT8_MAX), 0))
 }
 
-/// The codes run from -8 to 7, so the scale takes the sign that gives the largest weight the longer
-/// side. Of several such scales, it is the one with the least squared error, in which large weights
-/// count for more. That keeps a model closer to its 16-bit self than the plain error does.
-fn int4(group: &[f32; GROUP]) -> (f16, [u8; GROUP]) {
-    let largest = largest_magnitude(group);
-    let extreme = if group.contains(&largest) { largest } else { -largest };
-    let importance = product(group, group);
-    let mut best = (0.0, 0.0);
-    for reach in INT4_REACHES {
-        let steps = steps(group, -reach * reciprocal(extreme), -8.0, 7.0);
-        let weighted = product(&steps, &importance);
-        let correlation = dot(group, &weighted);
+/// Of several scales, each with its zero point, it takes the one with the least squared error.
+fn int4(group: &[f32; GROUP]) -> (f16, u8, [u8; GROUP]) {
+    let low = group.iter().fold(0.0, |low: f32, &weight| low.min(weight));
+    let high = group.iter().fold(0.0, |high: f32, &weight| high.max(weight));
+    let steps_around = |zero: f32, factor| steps(group, factor, -zero, INT4_MAX - zero);
+    let (mut best_gain, mut best_scale, mut best_zero) = (0.0, 0.0, 0.0);
+    for span in INT4_SPANS {
+        let factor = span * reciprocal(high - low);
+        // The middle of the range lands as near to the middle of the codes as it can.
+        let zero =
+            (INT4_MAX / 2.0 - low.midpoint(high) * factor).clamp(0.0, INT4_MAX) + ROUNDER - ROUNDER;
+        let steps = steps_around(zero, factor);
+        let correlation = dot(group, &steps);
         // By least squares, the error falls by `scale * correlation`.
-        let scale = correlation * reciprocal(dot(&steps, &weighted));
-        if scale * correlation > best.1 {
-            best = (scale, scale * correlation);
+        let scale = correlation * reciprocal(dot(&steps, &steps));
+        if scale * correlation > best_gain {
+            (best_gain, best_scale, best_zero) = (scale * correlation, scale, zero);
         }
     }
-    let scale = f16::from_f32(best.0);
-    let steps = steps(group, reciprocal(scale.to_f32()), -8.0, 7.0);
-    (scale, codes(&steps, Code::INT4_ZERO))
+    let scale = f16::from_f32(best_scale);
+    let steps = steps_around(best_zero, reciprocal(scale.to_f32()));
+    (scale, best_zero as u8, codes(&steps, best_zero as u8))
 }
 
 /// Each weight times `factor`, rounded to a whole number from `min` to `max`.
@@ -116,15 +125,6 @@ fn codes(steps: &[f32; GROUP], zero_point: u8) -> [u8; GROUP] {
         *code = ((step + ROUNDER).to_bits() as u8).wrapping_add(zero_point);
     }
     codes
-}
-
-#[inline]
-fn product(left: &[f32; GROUP], right: &[f32; GROUP]) -> [f32; GROUP] {
-    let mut product = *left;
-    for (value, factor) in product.iter_mut().zip(right) {
-        *value *= factor;
-    }
-    product
 }
 
 #[inline]
