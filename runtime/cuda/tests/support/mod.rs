@@ -115,7 +115,7 @@ pub fn packed_modules() -> Vec<(&'static str, KernelModule)> {
         ("FP8 by block", in_groups(Code::E4m3, groups)),
         ("int8 by row", Packing::INT8_BY_ROW),
         ("int8, groups of 32", Quantization::Int8.packing()),
-        ("int4, groups of 32", Quantization::Int4.packing()),
+        ("int4, groups of 32", in_groups(Code::Int4, Groups { size: 32, ..groups })),
         ("int4, groups of 128", in_groups(Code::Int4, groups)),
         (
             "the same with zero points",
